@@ -1,0 +1,1 @@
+"""Baton's configuration, API stubs and Python client."""

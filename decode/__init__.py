@@ -1,0 +1,1 @@
+"""The decode worker and its policy."""

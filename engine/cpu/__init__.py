@@ -1,0 +1,5 @@
+"""The GPU-free platform."""
+
+
+def register() -> str | None:
+    return None

@@ -1,0 +1,1 @@
+"""Snapshots, and the one operation that moves them between places."""

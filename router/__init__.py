@@ -1,0 +1,1 @@
+"""The front doors, the queue, and every move between workers."""
