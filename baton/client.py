@@ -1,0 +1,200 @@
+"""Python clients for a cluster's gRPC port: `Client` blocks, `AsyncClient` is for asyncio."""
+
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, TypedDict, Unpack
+
+import grpc
+
+from baton.v1.admin_pb2 import ShutdownRequest, StatusRequest, StatusResponse
+from baton.v1.admin_pb2_grpc import AdminServiceStub
+from baton.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, GenerateResponse, Sampling, TokenIds
+from baton.v1.inference_pb2_grpc import InferenceServiceStub
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+MAX_MESSAGE_BYTES = 64 << 20
+
+_ADMIN_TIMEOUT_S = 10.0
+_CHANNEL_OPTIONS = (
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", 0),
+)
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+
+
+class SamplingOptions(TypedDict, total=False):
+    """The fields of the `Sampling` message. None means the same as leaving one out."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+
+
+class BatonError(Exception):
+    """A call failed. `str(error)` is the server's message, or gRPC's if no server answered."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Client:
+    """A connection to a router. Threads may share it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._inference = InferenceServiceStub(self._channel)
+        self._admin = AdminServiceStub(self._channel)
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **sampling: Unpack[SamplingOptions]
+    ) -> Generator[GenerateResponse, None, None]:
+        """Streams the answer to plain text, token ids or chat messages.
+
+        The request is sent when the first message is asked for, and has `timeout` seconds to finish.
+        Closing or dropping the generator cancels it.
+        """
+        return self._stream(_request(prompt, sampling), timeout)
+
+    def status(self, *, timeout: float | None = _ADMIN_TIMEOUT_S) -> StatusResponse:
+        """Lists the workers."""
+        with _baton_errors():
+            return self._admin.Status(StatusRequest(), timeout=timeout)
+
+    def shutdown(self, *, timeout: float | None = _ADMIN_TIMEOUT_S) -> None:
+        """Asks the cluster to drain and stop, without waiting for it."""
+        with _baton_errors():
+            self._admin.Shutdown(ShutdownRequest(), timeout=timeout)
+
+    def close(self) -> None:
+        """Disconnects, which cancels the open streams."""
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _stream(
+        self, request: GenerateRequest, timeout: float | None
+    ) -> Generator[GenerateResponse, None, None]:
+        call = self._inference.Generate(request, timeout=timeout)
+        try:
+            with _baton_errors():
+                yield from call
+        finally:
+            call.cancel()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Create it inside the event loop that will use it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._inference = InferenceServiceStub(self._channel)
+        self._admin = AdminServiceStub(self._channel)
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **sampling: Unpack[SamplingOptions]
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        """Like `Client.generate`, for `async for`."""
+        return self._stream(_request(prompt, sampling), timeout)
+
+    async def status(self, *, timeout: float | None = _ADMIN_TIMEOUT_S) -> StatusResponse:
+        """Lists the workers."""
+        with _baton_errors():
+            return await self._admin.Status(StatusRequest(), timeout=timeout)
+
+    async def shutdown(self, *, timeout: float | None = _ADMIN_TIMEOUT_S) -> None:
+        """Asks the cluster to drain and stop, without waiting for it."""
+        with _baton_errors():
+            await self._admin.Shutdown(ShutdownRequest(), timeout=timeout)
+
+    async def close(self) -> None:
+        """Disconnects, which cancels the open streams."""
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _stream(
+        self, request: GenerateRequest, timeout: float | None
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        call = self._inference.Generate(request, timeout=timeout)
+        try:
+            with _baton_errors():
+                async for response in call:
+                    yield response
+        finally:
+            call.cancel()
+
+
+@contextmanager
+def _baton_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise BatonError(error.code(), error.details() or error.code().name) from None
+
+
+def _request(prompt: Prompt, options: Mapping[str, Any]) -> GenerateRequest:
+    sampling = _sampling(options)
+    if isinstance(prompt, str):
+        return GenerateRequest(text=prompt, sampling=sampling)
+    if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
+        raise ValueError(
+            f"a prompt is a str, a list of token ids or a list of messages, not {type(prompt).__name__}"
+        )
+    if len(prompt) and isinstance(prompt[0], Mapping):
+        return GenerateRequest(chat=Chat(messages=map(_message, prompt)), sampling=sampling)
+    return GenerateRequest(token_ids=_token_ids(prompt), sampling=sampling)
+
+
+def _message(message: Any) -> ChatMessage:
+    match message:
+        case {"role": str(role), "content": str(content), **rest} if not rest:
+            return ChatMessage(role=role, content=content)
+    raise ValueError(f"a message has exactly two strings, 'role' and 'content'; got {message!r:.200}")
+
+
+def _token_ids(ids: Sequence[Any]) -> TokenIds:
+    try:
+        return TokenIds(ids=ids)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"a token id is an integer from 0 to {2**32 - 1}: {error}") from None
+
+
+def _sampling(options: Mapping[str, Any]) -> Sampling:
+    known = [field.name for field in Sampling.DESCRIPTOR.fields]
+    sampling = Sampling()
+    for name, value in options.items():
+        if name not in known:
+            raise ValueError(f"unknown sampling option {name!r}; the options are {', '.join(known)}")
+        # Protobuf would read a lone string as a list of its characters.
+        field: dict[str, Any] = {name: [value] if name == "stop" and isinstance(value, str) else value}
+        try:
+            sampling.MergeFrom(Sampling(**field))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} cannot be {value!r:.200}: {error}") from None
+    return sampling
