@@ -73,15 +73,15 @@ class Client:
         """
         return self._stream(_request(prompt, sampling), timeout)
 
-    def status(self, *, timeout: float | None = _ADMIN_TIMEOUT_S) -> StatusResponse:
+    def status(self) -> StatusResponse:
         """Lists the workers."""
         with _baton_errors():
-            return self._admin.Status(StatusRequest(), timeout=timeout)
+            return self._admin.Status(StatusRequest(), timeout=_ADMIN_TIMEOUT_S)
 
-    def shutdown(self, *, timeout: float | None = _ADMIN_TIMEOUT_S) -> None:
+    def shutdown(self) -> None:
         """Asks the cluster to drain and stop, without waiting for it."""
         with _baton_errors():
-            self._admin.Shutdown(ShutdownRequest(), timeout=timeout)
+            self._admin.Shutdown(ShutdownRequest(), timeout=_ADMIN_TIMEOUT_S)
 
     def close(self) -> None:
         """Disconnects, which cancels the open streams."""
@@ -94,9 +94,9 @@ class Client:
         self.close()
 
     def _stream(
-        self, request: GenerateRequest, timeout: float | None
+        self, request: GenerateRequest, timeout_s: float | None
     ) -> Generator[GenerateResponse, None, None]:
-        call = self._inference.Generate(request, timeout=timeout)
+        call = self._inference.Generate(request, timeout=timeout_s)
         try:
             with _baton_errors():
                 yield from call
@@ -118,15 +118,15 @@ class AsyncClient:
         """Like `Client.generate`, for `async for`."""
         return self._stream(_request(prompt, sampling), timeout)
 
-    async def status(self, *, timeout: float | None = _ADMIN_TIMEOUT_S) -> StatusResponse:
+    async def status(self) -> StatusResponse:
         """Lists the workers."""
         with _baton_errors():
-            return await self._admin.Status(StatusRequest(), timeout=timeout)
+            return await self._admin.Status(StatusRequest(), timeout=_ADMIN_TIMEOUT_S)
 
-    async def shutdown(self, *, timeout: float | None = _ADMIN_TIMEOUT_S) -> None:
+    async def shutdown(self) -> None:
         """Asks the cluster to drain and stop, without waiting for it."""
         with _baton_errors():
-            await self._admin.Shutdown(ShutdownRequest(), timeout=timeout)
+            await self._admin.Shutdown(ShutdownRequest(), timeout=_ADMIN_TIMEOUT_S)
 
     async def close(self) -> None:
         """Disconnects, which cancels the open streams."""
@@ -139,9 +139,9 @@ class AsyncClient:
         await self.close()
 
     async def _stream(
-        self, request: GenerateRequest, timeout: float | None
+        self, request: GenerateRequest, timeout_s: float | None
     ) -> AsyncGenerator[GenerateResponse, None]:
-        call = self._inference.Generate(request, timeout=timeout)
+        call = self._inference.Generate(request, timeout=timeout_s)
         try:
             with _baton_errors():
                 async for response in call:

@@ -1,43 +1,233 @@
-"""The cluster's configuration, as `baton up` reads it."""
+"""The cluster's configuration, and the reader of its YAML file."""
 
-from typing import Any, Literal
+import difflib
+import os
+import re
+import reprlib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field
+import yaml
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
 
 Role = Literal["prefill", "decode"]
 
 TINY_MODEL = "tiny-v4"
+MAX_FILE_BYTES = 256 << 10
+
+_SIZE = re.compile(r"\s*\d*\.?\d+\s*([kmgtp]i?b|b)?\s*", re.IGNORECASE)
+_OWNED_ENGINE_KEYS = {
+    "model": "set the top-level `model` instead",
+    "kv_transfer_config": "Baton sets up its own connector",
+    "scheduler_cls": "Baton uses its own scheduler",
+    "kv_cache_memory_bytes": "set the pool's `pool_bytes` instead",
+    "distributed_executor_backend": "Baton starts the engine's processes itself",
+}
+# Each with the one value that leaves the feature off.
+_UNSUPPORTED_ENGINE_KEYS = {
+    "data_parallel_size": (1, "above 1 is not supported yet; raise `replicas` instead"),
+    "pipeline_parallel_size": (1, "above 1 is not supported yet; use `tensor_parallel_size`"),
+    "speculative_config": (None, "is not supported yet"),
+    "enable_lora": (False, "is not supported yet"),
+}
+
+
+class ConfigError(ValueError):
+    """A configuration file cannot be used. The message names the file, the key and the cause."""
+
+
+def _not_boolean(value: Any) -> Any:
+    """YAML reads `yes` and `off` as booleans, which pydantic would take for 1 and 0."""
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Real = Annotated[float, BeforeValidator(_not_boolean)]
+
+
+def _size(value: Any) -> Any:
+    """Pydantic reads a size from the start of a text, so it would take "1,024MiB" for one byte."""
+    if isinstance(value, bool) or (isinstance(value, str) and not _SIZE.fullmatch(value)):
+        raise ValueError(f"should be a size such as 512MiB or 1.5GB, not {value!r:.60}")
+    return value
+
+
+Size = Annotated[ByteSize, BeforeValidator(_size)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        """Refuses unknown keys. A key with nothing after it takes its default."""
+        if not isinstance(data, dict):
+            return data
+        for key in data:
+            if key not in cls.model_fields:
+                raise ValueError(cls._unknown_key(str(key)))
+        return {key: value for key, value in data.items() if value is not None}
+
+    @classmethod
+    def _unknown_key(cls, key: str) -> str:
+        if close := difflib.get_close_matches(key.lower(), cls.model_fields, n=1):
+            return f"unknown key {key!r:.60}; did you mean {close[0]!r}?"
+        return f"unknown key {key!r:.60}; the keys here are {', '.join(cls.model_fields)}"
 
 
 class PoolConfig(Section):
-    replicas: int = Field(1, ge=1, le=4096)
-    pool_bytes: ByteSize | None = Field(None, gt=0)
-    gpu_share: float = Field(1, gt=0, le=1)
-    engine: dict[str, Any] = {}
+    replicas: Integer = Field(default=1, ge=1, le=4096, description="How many workers the pool has.")
+    pool_bytes: Size | None = Field(
+        default=None, gt=0, description="The cache pool of each rank. Unset: 512MiB, or a GPU's free memory."
+    )
+    gpu_share: Real = Field(
+        default=1, ge=0.01, le=1, description="The part of a GPU that a worker takes. Below 1, engines share."
+    )
+    engine: dict[str, Any] = Field(default={}, description="vLLM engine arguments, with underscores.")
+
+    @property
+    def ranks(self) -> int:
+        """The tensor-parallel ranks of one worker."""
+        return self.engine.get("tensor_parallel_size", 1)
+
+    @property
+    def gpus(self) -> float:
+        """What one worker reserves on a cluster with GPUs."""
+        return self.ranks * self.gpu_share
+
+    @field_validator("engine")
+    @classmethod
+    def _check_engine(cls, written: dict[str, Any]) -> dict[str, Any]:
+        engine: dict[str, Any] = {}
+        for spelling, value in written.items():
+            key = spelling.lstrip("-").replace("-", "_")
+            if key in engine:
+                raise ValueError(f"{key} is given twice")
+            if key in _OWNED_ENGINE_KEYS:
+                raise ValueError(f"{key} cannot be set here; {_OWNED_ENGINE_KEYS[key]}")
+            if key in _UNSUPPORTED_ENGINE_KEYS:
+                off, refusal = _UNSUPPORTED_ENGINE_KEYS[key]
+                if value not in (off, None):
+                    raise ValueError(f"{key} {refusal}")
+            engine[key] = value
+        ranks = engine.get("tensor_parallel_size", 1)
+        if type(ranks) is not int or not 1 <= ranks <= 1024:
+            raise ValueError(f"tensor_parallel_size should be an integer from 1 to 1024, not {ranks!r:.60}")
+        return engine
+
+    @model_validator(mode="after")
+    def _check_sharing(self) -> Self:
+        if self.gpu_share < 1 and self.ranks > 1:
+            raise ValueError(f"gpu_share below 1 needs tensor_parallel_size 1, not {self.ranks}")
+        return self
 
 
 class DecodeConfig(PoolConfig):
-    max_stall_s: float = Field(1, gt=0)
+    max_stall_s: Real = Field(
+        default=1, gt=0, description="The longest that a retracted stream waits while the store has room."
+    )
 
 
 class StoreConfig(Section):
-    bytes: ByteSize = Field(ByteSize(1 << 30), ge=0)
+    bytes: Size = Field(
+        default=ByteSize(1 << 30), ge=0, description="Host memory on each node with a decoder. 0: no store."
+    )
 
 
 class RouterConfig(Section):
-    host: str = "127.0.0.1"
-    grpc_port: int = Field(50051, ge=0, le=65535)
-    http_port: int = Field(8000, ge=0, le=65535)
-    drain_s: float = Field(30, ge=0)
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address that both ports bind.")
+    grpc_port: Integer = Field(default=50051, ge=0, le=65535, description="0 picks a free port.")
+    http_port: Integer = Field(default=8000, ge=0, le=65535, description="0 picks a free port.")
+    drain_s: Real = Field(default=30, ge=0, description="How long running streams may go on after a stop.")
+
+    @model_validator(mode="after")
+    def _check_ports(self) -> Self:
+        if self.grpc_port == self.http_port != 0:
+            raise ValueError(f"grpc_port and http_port are both {self.grpc_port}")
+        return self
 
 
 class Config(Section):
-    model: str = Field(TINY_MODEL, min_length=1)
+    model: str = Field(default=TINY_MODEL, min_length=1, description="A hub id, a folder or tiny-v4.")
     prefill: PoolConfig = PoolConfig()
     decode: DecodeConfig = DecodeConfig()
     store: StoreConfig = StoreConfig()
     router: RouterConfig = RouterConfig()
+
+    @property
+    def pools(self) -> dict[Role, PoolConfig]:
+        return {"prefill": self.prefill, "decode": self.decode}
+
+    @classmethod
+    def _unknown_key(cls, key: str) -> str:
+        if key == "redis":
+            return "redis: one router needs no Redis, and several are not supported yet; remove this key"
+        return super()._unknown_key(key)
+
+
+def load_config(path: str | os.PathLike[str]) -> Config:
+    """Reads a YAML file, or raises `ConfigError`."""
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path}: a configuration file can have at most {MAX_FILE_BYTES >> 10} KiB")
+    try:
+        data = yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise ConfigError(f"{path}{line}: {cause}") from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{path}: not UTF-8 text (at position {error.position}: {error.reason})") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: nested too deeply") from None
+    except ValueError as error:  # A value that YAML takes for a date or a number, and that is none.
+        raise ConfigError(f"{path}: {error}") from None
+    try:
+        return Config.model_validate({} if data is None else data)
+    except ValidationError as error:
+        raise ConfigError(f"{path}: {_describe(error.errors()[0])}") from None
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would keep the last value."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        mapping = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key, _ in mapping.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            if key.value in lines:
+                problem = f"{key.value!r:.60} is given twice, first on line {lines[key.value]}"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            lines[key.value] = key.start_mark.line + 1
+        return mapping
+
+
+def _describe(error: ErrorDetails) -> str:
+    got = reprlib.repr(error["input"])
+    if error["type"] == "value_error":
+        cause = str(error["ctx"]["error"])
+    elif error["type"] in ("model_type", "dict_type"):
+        cause = f"should be `key: value` pairs, not {got}"
+    else:
+        cause = f"{error['msg'].removeprefix('Input ')} (got {got})"
+    key = ".".join(map(str, error["loc"]))
+    return f"{key}: {cause}" if key else cause

@@ -1,0 +1,144 @@
+"""The `baton` command. What only one command needs is imported there, so that the others start quickly."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import grpc
+import typer
+
+from baton.client import DEFAULT_ADDRESS, BatonError, Client, Prompt
+from baton.v1.admin_pb2 import WorkerStatus
+from deploy import lifeline
+from deploy.errors import DeployError
+from deploy.signals import StopRequest
+
+app = typer.Typer(
+    help="Serve DeepSeek-V4 from separate prefill and decode pools.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _check_address(address: str) -> str:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        _fail(f"--address must be HOST:PORT, like {DEFAULT_ADDRESS}, not {address!r}")
+    return address
+
+
+Address = Annotated[
+    str, typer.Option(metavar="HOST:PORT", help="The router's gRPC address.", callback=_check_address)
+]
+
+
+@app.command()
+def up(
+    config: Annotated[
+        Path | None, typer.Argument(help="A YAML file. Without one, serves the test model tiny-v4.")
+    ] = None,
+) -> None:
+    """Start a cluster and serve until stopped."""
+    stop = StopRequest()
+    stop.catch_signals()
+
+    from baton.config import Config, ConfigError, load_config
+    from deploy.environment import prepare_for_ray
+
+    try:
+        settings = load_config(config) if config else Config()
+        prepare_for_ray()
+
+        from deploy.up import run
+
+        run(settings, stop)
+    except (ConfigError, DeployError) as error:
+        _fail(str(error))
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str, typer.Argument(help="What to say to the model.")],
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens to generate.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """Stream the answer to a prompt."""
+    request: Prompt = prompt if raw else [{"role": "user", "content": prompt}]
+    with _connection(address) as client:
+        printed = False
+        try:
+            for response in client.generate(
+                request, max_tokens=max_tokens, temperature=temperature, seed=seed
+            ):
+                print(response.text, end="", flush=True)
+                printed = True
+        finally:
+            if printed:
+                print(flush=True)
+
+
+@app.command()
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """List the workers."""
+    with _connection(address) as client:
+        workers = client.status().workers
+    names = [field.name for field in WorkerStatus.DESCRIPTOR.fields]
+    records = [{name: getattr(worker, name) for name in names} for worker in workers]
+    if as_json:
+        print(json.dumps({"workers": records}))
+        return
+    rows = [[name.upper() for name in names], *([str(cell) for cell in row.values()] for row in records)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@app.command()
+def down(address: Address = DEFAULT_ADDRESS) -> None:
+    """Finish the running streams and stop the cluster."""
+    with _connection(address) as client, lifeline.outlast(address):
+        client.shutdown()
+        while _answers(client):
+            time.sleep(0.1)
+
+
+def _answers(client: Client) -> bool:
+    try:
+        client.status()
+    except BatonError as error:
+        if error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            return False
+        raise
+    return True
+
+
+@contextmanager
+def _connection(address: str) -> Iterator[Client]:
+    try:
+        with Client(address) as client:
+            yield client
+    except ValueError as error:
+        _fail(str(error))
+    except BatonError as error:
+        if error.code == grpc.StatusCode.UNAVAILABLE and "failed to connect" in error.message:
+            _fail(f"no cluster answers at {address}\nStart one with `baton up`, or give its gRPC --address.")
+        if error.code == grpc.StatusCode.INVALID_ARGUMENT:
+            _fail(error.message)
+        _fail(f"{address}: {error}")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    raise typer.Exit(1)

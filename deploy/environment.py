@@ -1,0 +1,50 @@
+"""The environment variables that each of the cluster's processes starts with."""
+
+import ipaddress
+import os
+import secrets
+from collections.abc import Sequence
+
+from deploy.plan import Node, Slot
+
+PLATFORM = "BATON_PLATFORM"
+THREADS = "OMP_NUM_THREADS"
+
+
+def ray_address() -> str | None:
+    """The Ray cluster that this process finds itself in. Ray sets the variable for its jobs."""
+    address = os.environ.get("RAY_ADDRESS", "")
+    return None if address in ("", "local") else address
+
+
+def prepare_for_ray() -> None:
+    """Sets what Ray reads once, on import. A private cluster's processes inherit it."""
+    # Under `uv run`, Ray would copy the working directory and build a new environment for the actors.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    if ray_address() is None:
+        os.environ.update(
+            RAY_USAGE_STATS_ENABLED="0",
+            # Despite its name, this is the switch that keeps Ray on loopback, on every system.
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+            # Other users of the machine can reach loopback, and Ray runs any code that it is sent.
+            RAY_AUTH_MODE="token",
+            RAY_AUTH_TOKEN=secrets.token_hex(32),
+        )
+
+
+def node_defaults(node: Node) -> dict[str, str]:
+    """For every actor on the node."""
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": node.address}
+    if ipaddress.ip_address(node.address).is_loopback:
+        defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"), "lo")
+    return defaults
+
+
+def worker_defaults(slot: Slot, slots: Sequence[Slot]) -> dict[str, str]:
+    """For the worker in `slot`, one of `slots`."""
+    defaults = node_defaults(slot.node)
+    if not slot.gpus:
+        ranks = sum(other.ranks for other in slots if other.node == slot.node)
+        defaults[PLATFORM] = "cpu"
+        defaults[THREADS] = os.environ.get(THREADS, str(max(slot.node.cores // ranks, 1)))
+    return defaults
