@@ -162,7 +162,7 @@ def _request(prompt: Prompt, options: Mapping[str, Any]) -> GenerateRequest:
     sampling = _sampling(options)
     if isinstance(prompt, str):
         return GenerateRequest(text=prompt, sampling=sampling)
-    if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
+    if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__getitem__"):
         raise ValueError(
             f"a prompt is a str, a list of token ids or a list of messages, not {type(prompt).__name__}"
         )

@@ -83,7 +83,7 @@ class Section(BaseModel):
 
     @classmethod
     def _unknown_key(cls, key: str) -> str:
-        if close := difflib.get_close_matches(key.lower(), cls.model_fields, n=1):
+        if close := difflib.get_close_matches(key.lower(), cls.model_fields, n=1, cutoff=0.7):
             return f"unknown key {key!r:.60}; did you mean {close[0]!r}?"
         return f"unknown key {key!r:.60}; the keys here are {', '.join(cls.model_fields)}"
 
@@ -107,6 +107,11 @@ class PoolConfig(Section):
     def gpus(self) -> float:
         """What one worker reserves on a cluster with GPUs."""
         return self.ranks * self.gpu_share
+
+    @classmethod
+    def _unknown_key(cls, key: str) -> str:
+        message = super()._unknown_key(key)
+        return message if message.endswith("?") else f"{message} (vLLM's arguments go under `engine`)"
 
     @field_validator("engine")
     @classmethod

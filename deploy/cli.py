@@ -53,6 +53,8 @@ def up(
 
     try:
         settings = load_config(config) if config else Config()
+        if settings.router.grpc_port:
+            lifeline.hold(f"{settings.router.host}:{settings.router.grpc_port}", stop.request)
         prepare_for_ray()
 
         from deploy.up import run
@@ -108,7 +110,9 @@ def status(
 @app.command()
 def down(address: Address = DEFAULT_ADDRESS) -> None:
     """Finish the running streams and stop the cluster."""
-    with _connection(address) as client, lifeline.outlast(address):
+    if lifeline.pull(address):
+        return
+    with _connection(address) as client:
         client.shutdown()
         while _answers(client):
             time.sleep(0.1)

@@ -1,40 +1,57 @@
-"""Lets `baton down` wait for the `baton up` on the same machine, which outlives the router's port.
+"""Lets `baton down` reach a local `baton up` before the router's port opens and after it closes.
 
-`baton up` listens on an abstract Unix socket named after the gRPC port, and never accepts. The kernel
-resets the waiting connections when the process ends, and there is no file to go stale.
+`baton up` listens on an abstract Unix socket named after the gRPC address, so there is no file to go
+stale. Connecting asks it to stop, and the connection ends when the process does.
 """
 
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 
 
-def hold(grpc_address: str) -> None:
-    """Listens until this process ends."""
-    # A cluster on the same port of another local address may have the name already.
-    with suppress(OSError), socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(_name(grpc_address))
-        listener.listen()
-        listener.detach()
+def hold(grpc_address: str, on_stop: Callable[[], None]) -> None:
+    """Listens until this process ends, unless the name is held already."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(_name(*_split(grpc_address)))
+    except OSError:
+        listener.close()
+        return
+    listener.listen()
+
+    def accept() -> None:
+        while True:
+            listener.accept()[0].detach()
+            on_stop()
+
+    threading.Thread(target=accept, daemon=True).start()
 
 
-@contextmanager
-def outlast(grpc_address: str) -> Iterator[None]:
-    """If the block succeeds, waits for the end of the cluster's `baton up`, provided that it is local."""
-    with socket.socket(socket.AF_UNIX) as line:
-        connected = _is_local(grpc_address) and line.connect_ex(_name(grpc_address)) == 0
-        yield
-        if connected:
-            with suppress(ConnectionError):
-                line.recv(1)
+def pull(grpc_address: str) -> bool:
+    """Stops the cluster at this address and waits for its end. False if its `baton up` is not local."""
+    host, port = _split(grpc_address)
+    if not _is_local(host):
+        return False
+    for bound in (host, "0.0.0.0", "::"):
+        with socket.socket(socket.AF_UNIX) as line:
+            if line.connect_ex(_name(bound, port)) == 0:
+                with suppress(ConnectionError):
+                    line.recv(1)
+                return True
+    return False
 
 
-def _name(grpc_address: str) -> str:
-    return f"\0baton-up-{grpc_address.rpartition(':')[2]}"
+def _split(address: str) -> tuple[str, str]:
+    host, _, port = address.rpartition(":")
+    return "127.0.0.1" if host == "localhost" else host.strip("[]"), port
 
 
-def _is_local(grpc_address: str) -> bool:
-    host = grpc_address.rpartition(":")[0].strip("[]")
+def _name(host: str, port: str) -> str:
+    return f"\0baton-up-{host}:{port}"
+
+
+def _is_local(host: str) -> bool:
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             probe.bind((host, 0))

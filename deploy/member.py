@@ -15,7 +15,8 @@ _MAX_CAUSE_CHARS = 1000
 
 # An actor reserves no CPU, so a small machine never leaves one waiting. Its threads serve the calls that
 # block: `live`, and on the router also the wait for `baton down`, the connection and the drain.
-_Actor = ray.remote(num_cpus=0, max_concurrency=4)(Server)
+_OPTIONS = {"num_cpus": 0, "max_concurrency": 4}
+_Actor = ray.remote(Server)
 
 
 class Member:
@@ -33,9 +34,8 @@ class Member:
         self.name = name
         self.node = node
         placement = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        self.actor: Any = _Actor.options(name=name, num_gpus=gpus, scheduling_strategy=placement).remote(
-            name, defaults, overrides or {}
-        )
+        options = _OPTIONS | {"name": name, "num_gpus": gpus, "scheduling_strategy": placement}
+        self.actor: Any = _Actor.options(**options).remote(name, defaults, overrides or {})
 
     def kill(self) -> None:
         ray.kill(self.actor)
@@ -45,9 +45,9 @@ class Member:
         log = cluster.log_directory() / f"{self.name}.log"
         if isinstance(error, RayTaskError):
             cause = str(error.cause)
+        elif logged := logs.first_error(log):
+            cause = f"its process ended, having logged {logged}"
         else:
-            cause = (
-                logs.first_error(log) or "its process ended with no error in its log; it may have been killed"
-            )
+            cause = "its process ended; it may have been killed"
         cause = " ".join(cause.split())[:_MAX_CAUSE_CHARS]
         return f"{self.name} {event}: {cause}\nIts log is {log} on {self.node.address}."

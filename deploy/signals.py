@@ -11,19 +11,20 @@ class StopRequest:
     """`requested` asks for a drain. A second signal makes it `urgent`, which skips all waiting."""
 
     def __init__(self) -> None:
-        self._requested_at: float | None = None
+        self.requested = False
         self.urgent = False
-
-    @property
-    def requested(self) -> bool:
-        return self._requested_at is not None
+        self._signalled_at: float | None = None
 
     def request(self) -> None:
-        if self._requested_at is None:
-            self._requested_at = time.monotonic()
-        elif time.monotonic() - self._requested_at > _ECHO_S:
-            self.urgent = True
+        self.requested = True
 
     def catch_signals(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: self.request())
+            signal.signal(number, self._on_signal)
+
+    def _on_signal(self, *_: object) -> None:
+        self.request()
+        if self._signalled_at is None:
+            self._signalled_at = time.monotonic()
+        elif time.monotonic() - self._signalled_at > _ECHO_S:
+            self.urgent = True
