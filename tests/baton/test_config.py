@@ -1,0 +1,113 @@
+import pytest
+
+from baton.config import MAX_FILE_BYTES, Config, ConfigError, load_config
+
+SAMPLE = """\
+model: tiny-v4
+prefill: {replicas: 1, pool_bytes: 512MiB, engine: {max_model_len: 4096}}
+decode:
+  replicas: 2
+  pool_bytes: 24MiB  # no prefill here
+store: {bytes: 1GiB}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        path = tmp_path / "cluster.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_config(path)
+
+    return load
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_reads_a_file_however_it_was_saved(load, encoding, newline):
+    config = load(SAMPLE.replace("\n", newline).encode(encoding))
+    assert (config.decode.replicas, config.decode.pool_bytes) == (2, 24 << 20)
+    assert config.prefill.engine == {"max_model_len": 4096}
+
+
+@pytest.mark.parametrize("text", ["", "# nothing\n", "---\n", "prefill:\ndecode:\n  engine:\nstore: {}\n"])
+def test_empty_means_default(load, text):
+    assert load(text) == Config()
+
+
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [
+        ("24MiB", 24 << 20),
+        ("24 mib", 24 << 20),
+        ("1GB", 10**9),
+        ("1.5GiB", 3 << 29),
+        ("4096", 4096),
+        ("0", 0),
+    ],
+)
+def test_sizes(load, size, count):
+    assert load(f"store:\n  bytes: {size}").store.bytes == count
+
+
+@pytest.mark.parametrize(
+    "size", ["1,024MiB", "1,5GB", "1e9", "24M", "1GiB each", "lots", "yes", "-1", ".inf"]
+)
+def test_a_doubtful_size_is_refused(load, size):
+    with pytest.raises(ConfigError, match=r"store\.bytes: "):
+        load(f"store:\n  bytes: {size}")
+
+
+def test_engine_keys_may_be_spelled_as_flags(load):
+    pool = load("decode: {engine: {tensor-parallel-size: 2, --enforce-eager: true}}").decode
+    assert pool.engine == {"tensor_parallel_size": 2, "enforce_eager": True}
+    assert pool.gpus == 2
+
+
+def test_a_merged_key_may_be_overridden(load):
+    config = load("prefill: &pool {replicas: 2, pool_bytes: 1MiB}\ndecode: {<<: *pool, replicas: 3}")
+    assert (config.decode.replicas, config.decode.pool_bytes) == (3, 1 << 20)
+
+
+def test_an_unsupported_feature_may_be_turned_off(load):
+    load("decode: {engine: {data_parallel_size: 1, enable_lora: false, speculative_config: null}}")
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("decode: {replica: 2}", "decode: unknown key 'replica'; did you mean 'replicas'?"),
+        ("zzz: 1", "the keys here are model, prefill, decode, store, router"),
+        ("decode: {max_model_len: 9}", "vLLM's arguments go under `engine`"),
+        ("redis: {url: x}", "one router needs no Redis"),
+        ("model: a\nstore:\nmodel: b", "line 3: 'model' is given twice, first on line 1"),
+        ("decode: {engine: {max-model-len: 1, max_model_len: 2}}", "max_model_len is given twice"),
+        ("decode: {replicas: 0}", "decode.replicas: should be greater than or equal to 1"),
+        ("decode: {replicas: yes}", "decode.replicas: should be a number"),
+        ("decode: {max_stall_s: .nan}", "decode.max_stall_s: should be a finite number"),
+        ("decode: 2", "decode: should be `key: value` pairs"),
+        ("- model", "should be `key: value` pairs"),
+        ("decode:\n\treplicas: 2", "line 2"),
+        ("model: 2026-13-45", "month"),
+        ("router: {grpc_port: 8000}", "grpc_port and http_port are both 8000"),
+        ("decode: {gpu_share: 0.5, engine: {tensor_parallel_size: 2}}", "needs tensor_parallel_size 1"),
+        ("decode: {engine: {tensor_parallel_size: two}}", "tensor_parallel_size should be an integer"),
+        ("decode: {engine: {model: x}}", "decode.engine: model cannot be set here"),
+        ("decode: {engine: {kv-cache-memory-bytes: 1}}", "`pool_bytes`"),
+        ("decode: {engine: {data_parallel_size: 2}}", "data_parallel_size above 1 is not supported"),
+        ("decode: {engine: {speculative_config: {method: mtp}}}", "speculative_config is not supported"),
+        (b"model: caf\xe9", "not UTF-8"),
+        pytest.param("[" * 1000, "nested too deeply", id="deep"),
+        pytest.param("#" * (MAX_FILE_BYTES + 1), "at most 256 KiB", id="large"),
+    ],
+)
+def test_an_error_is_one_line_with_the_file_and_the_cause(load, content, expected):
+    with pytest.raises(ConfigError) as caught:
+        load(content)
+    message = str(caught.value)
+    assert "cluster.yaml" in message and expected in message and "\n" not in message
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(ConfigError, match=r"absent\.yaml: No such file"):
+        load_config(tmp_path / "absent.yaml")

@@ -1,0 +1,76 @@
+import pytest
+
+from baton.config import Config
+from deploy.environment import worker_defaults
+from deploy.errors import DeployError
+from deploy.plan import Node, plan
+
+
+def node(name="a", cores=8, gpus=0, free=None, address="127.0.0.1"):
+    return Node(name, address, cores, gpus, gpus if free is None else free)
+
+
+def pool(replicas=1, ranks=1, share=1):
+    return {"replicas": replicas, "gpu_share": share, "engine": {"tensor_parallel_size": ranks}}
+
+
+def places(slots):
+    return {slot.worker_id: (slot.node.id, slot.gpus) for slot in slots}
+
+
+def test_few_cores_never_block():
+    slots = plan(Config(decode=pool(2, ranks=2)), [node(cores=1)])
+    assert places(slots) == {"prefill-0": ("a", 0), "decode-0": ("a", 0), "decode-1": ("a", 0)}
+
+
+def test_cpu_workers_spread_and_spare_a_node_without_cores():
+    slots = plan(Config(), [node("head", cores=0), node("a"), node("b")])
+    assert places(slots) == {"prefill-0": ("a", 0), "decode-0": ("b", 0)}
+
+
+def test_the_cpu_platform_can_be_forced():
+    assert [slot.gpus for slot in plan(Config(), [node(gpus=1)], force_cpu=True)] == [0, 0]
+
+
+def test_an_exactly_sized_cluster_fits_large_workers_first():
+    slots = plan(Config(prefill=pool(2), decode=pool(ranks=4)), [node("a", gpus=4), node("b", gpus=2)])
+    assert places(slots) == {"decode-0": ("a", 4), "prefill-0": ("b", 1), "prefill-1": ("b", 1)}
+
+
+def test_shares_fill_a_gpu_exactly():
+    assert len(plan(Config(prefill=pool(3, share=0.1), decode=pool(7, share=0.1)), [node(gpus=1)])) == 10
+
+
+@pytest.mark.parametrize(
+    ("config", "nodes", "expected"),
+    [
+        (
+            Config(),
+            [node(gpus=1)],
+            r"need 2 GPUs \(prefill 1 x 1, decode 1 x 1\).* 1 free of 1\n.*share: 0.5`",
+        ),
+        (Config(decode=pool(2)), [node(gpus=1)], "gpu_share: 0.33`"),
+        (Config(), [node(gpus=2, free=0)], "0 free of 2\nAdd GPUs, or lower replicas"),
+        (Config(decode=pool(ranks=3)), [node("a", gpus=2), node("b", gpus=2)], "cannot span nodes"),
+        (Config(prefill=pool(share=0.6), decode=pool(2, share=0.6)), [node(gpus=2)], "nor a share span GPUs"),
+    ],
+)
+def test_a_shortage_gives_the_numbers_and_the_fix(config, nodes, expected):
+    with pytest.raises(DeployError, match=expected):
+        plan(config, nodes)
+
+
+@pytest.mark.parametrize(("cores", "exported", "threads"), [(9, None, "3"), (2, None, "1"), (9, "5", "5")])
+def test_cpu_ranks_share_their_nodes_cores(monkeypatch, cores, exported, threads):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if exported:
+        monkeypatch.setenv("OMP_NUM_THREADS", exported)
+    slots = plan(Config(decode=pool(ranks=2)), [node(cores=cores)])
+    defaults = worker_defaults(slots[0], slots)
+    assert (defaults["OMP_NUM_THREADS"], defaults["BATON_PLATFORM"]) == (threads, "cpu")
+    assert defaults["UCX_NET_DEVICES"] == "lo"
+
+
+def test_a_gpu_worker_on_a_network_keeps_its_platform_and_interfaces():
+    slots = plan(Config(), [node(gpus=2, address="192.0.2.1")])
+    assert worker_defaults(slots[0], slots) == {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "192.0.2.1"}
