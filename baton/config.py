@@ -197,6 +197,8 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            cause += " (the file has a no-break space, which YAML does not take for a space)"
         raise ConfigError(f"{path}{line}: {cause}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path}: not UTF-8 text (at position {error.position}: {error.reason})") from None

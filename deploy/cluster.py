@@ -4,6 +4,7 @@ import logging
 import sys
 from contextlib import chdir
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node
@@ -48,5 +49,5 @@ def nodes() -> list[Node]:
 
 def log_directory() -> Path:
     """Where the calling driver's or actor's job keeps its logs on this node."""
-    node = ray._private.worker.global_worker.node
+    node: Any = ray._private.worker.global_worker.node
     return Path(node.get_logs_dir_path()) / f"baton-{ray.get_runtime_context().get_job_id()}"

@@ -96,6 +96,7 @@ def test_an_unsupported_feature_may_be_turned_off(load):
         ("decode: {engine: {kv-cache-memory-bytes: 1}}", "`pool_bytes`"),
         ("decode: {engine: {data_parallel_size: 2}}", "data_parallel_size above 1 is not supported"),
         ("decode: {engine: {speculative_config: {method: mtp}}}", "speculative_config is not supported"),
+        ("model:\xa0a\nstore: {}", "no-break space"),
         (b"model: caf\xe9", "not UTF-8"),
         pytest.param("[" * 1000, "nested too deeply", id="deep"),
         pytest.param("#" * (MAX_FILE_BYTES + 1), "at most 256 KiB", id="large"),
