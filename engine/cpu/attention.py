@@ -29,7 +29,8 @@ def prepare_query_and_store_key(
     stored = slots.numpy() >= 0
     keys = rotate(key, positions, cos_sin).numpy()[stored]
     AttentionPages(cache, rows_per_page).write(slots.numpy()[stored], torch.from_numpy(keys))
-    return rotate(query, positions, cos_sin).mul_(inverse_rms(query, eps).float()).to(query.dtype)
+    factor = inverse_rms(query.float(), eps).float()
+    return rotate(query, positions, cos_sin).mul_(factor).to(query.dtype)
 
 
 def attend(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.cpu.numerics import inverse_rms, rotate, widened
+from engine.cpu.numerics import inverse_rms, rotate
 from engine.cpu.pages import AttentionPages, IndexerPages
 
 
@@ -18,10 +18,11 @@ def save_state(
     values: Tensor, logits: Tensor, position_bias: Tensor, positions: Tensor, state: Tensor, slots: Tensor
 ) -> None:
     """Store each token's values, and its logits plus the bias for its place in the group."""
-    biased = logits.numpy() + widened(position_bias).numpy()[positions.numpy() % len(position_bias)]
-    stored = slots.numpy() >= 0
+    stored, width = slots.numpy() >= 0, values.shape[1]
     block, row = np.divmod(slots.numpy()[stored], state.shape[1])
-    state.numpy()[block, row] = np.concatenate([values.numpy(), biased], axis=1, dtype=np.float32)[stored]
+    bias = position_bias.numpy()[positions.numpy()[stored] % len(position_bias)]
+    state.numpy()[block, row, :width] = values.numpy()[stored]
+    state.numpy()[block, row, width:] = logits.numpy()[stored] + bias
 
 
 def _compress(

@@ -9,6 +9,7 @@ Bookkeeping on small arrays is done in numpy, whose calls cost a fraction of tor
 
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,9 +23,10 @@ def widened(weight: Tensor) -> Tensor:
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
-    """In fp64, the factor that gives each row a root mean square of one."""
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float64)
-    return torch.from_numpy((norm.numpy() ** 2 / x.shape[-1] + eps) ** -0.5)
+    """In fp64, the factor that gives each row of `x` (fp32 or fp64) a root mean square of one."""
+    rows = x.numpy()
+    squares = np.einsum("...i,...i->...", rows, rows, dtype=np.float64)[..., None]
+    return torch.from_numpy((squares / rows.shape[-1] + eps) ** -0.5)
 
 
 def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor, *, inverse: bool = False) -> Tensor:

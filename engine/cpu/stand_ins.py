@@ -4,6 +4,7 @@ The names and signatures are private to vLLM: `vllm/_cpu_ops.py` has those of th
 arguments by position, and one that it has no use for starts with an underscore.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -90,4 +91,6 @@ def install(config: VllmConfig) -> None:
     layer_utils.check_cpu_sgl_kernel = lambda *_: False
     if is_deepseek_v4(config):
         layer_utils.cpu_unquantized_gemm = linear.exact
-        register_kernels({f"vllm.v1.attention.{name}": kernel for name, kernel in V4_KERNELS.items()})
+        # vLLM looks for the kernels in every loaded module, and so touches deprecated names in torch.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            register_kernels({f"vllm.v1.attention.{name}": kernel for name, kernel in V4_KERNELS.items()})
