@@ -1,0 +1,119 @@
+"""The model, engine settings and load sizes of a run. Every system takes its settings from here."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from baton.config import TINY_MODEL, Role
+from engine.models import resolve_model
+
+MIB, GIB = 1 << 20, 1 << 30
+BLOCK_TOKENS = 256
+
+# DeepSeek's configuration of V4-Flash, as kept in ai-dynamo/aiconfigurator.
+_FLASH_CONFIG = Path(__file__).with_name("deepseek-v4-flash.json")
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    experts: int | None  # of V4-Flash with dummy weights; None means tiny-v4
+    environment: Mapping[str, str]
+    engine: Mapping[str, Any]  # vLLM's arguments for both roles
+    batch_tokens: Mapping[Role, int]
+    prefill_pool: int
+    decode_pool: int
+    store: int
+    block_bytes: int
+    window_blocks: int  # what a decoding request holds beyond one block for each 256 tokens
+    vocabulary: int
+    latency_prompts: tuple[int, ...]
+    latency_output: int
+    repeats: int
+    overload: tuple[int, int, int]  # requests, prompt tokens, output tokens
+    mixed: tuple[int, int, int]  # prompt tokens, shortest output, longest output
+    warm_batch: tuple[int, int]  # requests, and enough output tokens for them to decode together
+    retention_interval: int = 256
+
+    def engine_arguments(self, role: Role) -> dict[str, Any]:
+        return {**self.engine, "max_num_batched_tokens": self.batch_tokens[role]}
+
+    def pool_bytes(self, role: Role) -> int:
+        return self.prefill_pool if role == "prefill" else self.decode_pool
+
+    def decode_bytes(self, tokens: int) -> int:
+        """About how much of the decode pool a request of this length holds."""
+        return (math.ceil(tokens / BLOCK_TOKENS) + self.window_blocks) * self.block_bytes
+
+    def prepare_model(self, scratch: Path) -> str:
+        """Returns the model's folder."""
+        if self.experts is None:
+            return resolve_model(TINY_MODEL)
+        folder = scratch / "model"
+        folder.mkdir()
+        config = json.loads(_FLASH_CONFIG.read_text()) | {"n_routed_experts": self.experts}
+        (folder / "config.json").write_text(json.dumps(config))
+        return str(folder)
+
+
+CPU = Profile(
+    name="cpu",
+    experts=None,
+    environment={"BATON_PLATFORM": "cpu", "OMP_NUM_THREADS": "1"},
+    engine={"skip_tokenizer_init": True, "max_model_len": 1024, "max_num_seqs": 16},
+    batch_tokens={"prefill": 512, "decode": 64},
+    prefill_pool=512 * MIB,
+    decode_pool=24 * MIB,
+    store=256 * MIB,
+    block_bytes=143_424,
+    window_blocks=24,
+    vocabulary=1_000,
+    latency_prompts=(100, 300, 600),
+    latency_output=8,
+    repeats=2,
+    overload=(10, 40, 120),
+    mixed=(100, 20, 80),
+    warm_batch=(3, 4),
+)
+
+GPU = Profile(
+    name="gpu",
+    experts=32,
+    environment={},
+    engine={
+        "skip_tokenizer_init": True,
+        "load_format": "dummy",
+        "kv_cache_dtype": "fp8",
+        "block_size": BLOCK_TOKENS,
+        "max_model_len": 40_000,
+        "max_num_seqs": 64,
+        "async_scheduling": True,
+        # With the pool's size given, this only sets how much of the card must be free when an engine
+        # starts. It is low so that the last of four engines passes that check.
+        "gpu_memory_utilization": 0.05,
+        "kernel_config": {
+            "enable_flashinfer_autotune": False,
+            "enable_jit_warmup": False,
+            "enable_cutedsl_warmup": False,
+        },
+        "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 16, 64]},
+    },
+    batch_tokens={"prefill": 8192, "decode": 1024},
+    prefill_pool=10 * GIB,
+    decode_pool=2 * GIB,
+    store=8 * GIB,
+    block_bytes=1_002_240,
+    window_blocks=24,
+    vocabulary=100_000,
+    latency_prompts=(1_000, 8_000, 32_000),
+    latency_output=24,
+    repeats=5,
+    overload=(60, 8_000, 2_000),
+    mixed=(4_000, 200, 1_100),
+    warm_batch=(36, 100),
+)
+
+PROFILES = {profile.name: profile for profile in (CPU, GPU)}

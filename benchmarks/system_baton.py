@@ -1,0 +1,101 @@
+"""Baton, started with `baton up` and driven over gRPC."""
+
+import asyncio
+import re
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from baton.client import AsyncClient
+from measures import Figures, Trace
+from processes import Process, script
+from profiles import Profile
+from system import FAILED_MOVES, MB_MOVED, RECOMPUTED, RETRACTIONS, Rig, System, read_counters
+
+_READY = re.compile(r"^ready grpc=(\S+) http=(\S+)\n", re.MULTILINE)
+_LOG_FOLDER = re.compile(r"logs are in (.+)")
+_BYTES = "baton_transfer_bytes_total"
+_COUNTS = {
+    RETRACTIONS: "baton_retractions_total",
+    RECOMPUTED: "baton_recomputed_tokens_total",
+    FAILED_MOVES: "baton_damaged_moves_total",
+}
+
+
+def cluster_config(profile: Profile, model: str, extra_engine: Mapping[str, Any]) -> dict[str, Any]:
+    pools = {
+        role: {
+            "pool_bytes": profile.pool_bytes(role),
+            "gpu_share": 0.5,
+            "engine": {**profile.engine_arguments(role), **extra_engine},
+        }
+        for role in ("prefill", "decode")
+    }
+    router = {"grpc_port": 0, "http_port": 0, "drain_s": 0}
+    return {"model": model, **pools, "store": {"bytes": profile.store}, "router": router}
+
+
+class Baton(System):
+    def __init__(self, rig: Rig, extra_engine: Mapping[str, Any]) -> None:
+        super().__init__("baton", rig)
+        self.grpc_address = self.http_address = ""
+        self._config = cluster_config(rig.profile, rig.model, extra_engine)
+        self._log = rig.scratch / "baton-up.log"
+        self._process: Process | None = None
+        self._client: AsyncClient | None = None
+
+    async def start(self) -> None:
+        config = self.rig.scratch / "baton.yaml"
+        config.write_text(yaml.safe_dump(self._config))
+        self._process = Process([script("baton"), "up", str(config)], self.rig.profile.environment, self._log)
+        while not (ready := _READY.search(self._log.read_text(errors="replace"))):
+            self.check()
+            await asyncio.sleep(0.2)
+        self.grpc_address, self.http_address = ready.groups()
+        self._client = AsyncClient(self.grpc_address)
+
+    async def stop(self) -> None:
+        if self._client:
+            await self._client.close()
+        if self._process:
+            await self._process.stop()
+
+    def check(self) -> None:
+        if self._process:
+            self._process.check()
+
+    def logs(self) -> list[Path]:
+        if not self._process:
+            return []
+        folder = _LOG_FOLDER.search(self._log.read_text(errors="replace"))
+        return [self._log, *(sorted(Path(folder[1]).glob("*.log")) if folder else ())]
+
+    async def generate(self, trace: Trace) -> None:
+        assert self._client
+        request = trace.request
+        stream = self._client.generate(
+            request.prompt, max_tokens=request.max_tokens, temperature=0, ignore_eos=True
+        )
+        async with aclosing(stream):
+            async for response in stream:
+                trace.add(len(response.token_ids), time.perf_counter())
+                if trace.decoder_s is None and len(trace.tokens_s) > 1:
+                    trace.decoder_s = trace.tokens_s[1]
+                if trace.should_close:
+                    return
+
+    async def counters(self) -> Counter[str]:
+        names = [_BYTES, *_COUNTS.values()]
+        counters = await read_counters(self.rig.http, self.http_address, names)
+        # A counter that is absent must not pass for a zero.
+        if missing := [name for name in names if name not in counters]:
+            raise LookupError(f"/metrics lacks {', '.join(missing)}")
+        return counters
+
+    def costs(self, growth: Counter[str], traces: Sequence[Trace]) -> Figures:
+        return {**{label: growth[name] for label, name in _COUNTS.items()}, MB_MOVED: growth[_BYTES] / 1e6}
