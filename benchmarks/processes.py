@@ -100,7 +100,9 @@ async def _wait_for_end(processes: Sequence[psutil.Process]) -> None:
 
 
 def _is_alive(process: psutil.Process) -> bool:
+    """A process shows as a zombie once its main thread has ended, though the others may hold memory."""
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        is_zombie = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        return process.is_running() and not is_zombie
     except psutil.NoSuchProcess:
         return False

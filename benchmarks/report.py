@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from deploy.logs import first_error
 from measures import Figures, Spread
 
 _LOG_BYTES = 1 << 20
-_TAIL_LINES = 12
-_TAIL_COLUMNS = 240
+_TAIL_LINES = 8
+_TAIL_COLUMNS = 300
 
 
 @dataclass
@@ -27,9 +28,12 @@ def describe(error: BaseException) -> str:
 
 
 def tails(logs: Iterable[Path], lines: int = _TAIL_LINES) -> str:
-    return "\n".join(
-        f"{log.stem}| {line[:_TAIL_COLUMNS]}" for log in logs for line in _read(log).splitlines()[-lines:]
-    )
+    """The end of each log, and its first error, which a long traceback would push out of sight."""
+    shown = []
+    for log in logs:
+        cause = [f"first error: {error}"] if (error := first_error(log)) else []
+        shown += [f"{log.stem}| {line[:_TAIL_COLUMNS]}" for line in _read(log).splitlines()[-lines:] + cause]
+    return "\n".join(shown)
 
 
 class Report:

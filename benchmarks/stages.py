@@ -50,7 +50,7 @@ class Run:
             await self._stop([system for systems in stages for system in systems], keep_prefill=False)
 
     async def _stop(self, systems: Sequence[System], *, keep_prefill: bool) -> None:
-        running = [*systems] if keep_prefill else [*systems, self._stock_prefill]
+        running: list[System | Server] = [*systems] if keep_prefill else [*systems, self._stock_prefill]
         await asyncio.gather(*(each.stop() for each in running))
         self._report.flush([log for system in systems for log in system.logs()])
 
