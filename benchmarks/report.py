@@ -48,7 +48,8 @@ class Report:
 
     def add(self, result: Result, logs: Sequence[Path] = ()) -> None:
         if result.error and not result.log_tail:
-            result.log_tail = tails(logs)
+            told = {line for earlier in self.results for line in earlier.log_tail.splitlines()}
+            result.log_tail = "\n".join(line for line in tails(logs).splitlines() if line not in told)
         self.results.append(result)
         figures = "; ".join(f"{name} = {_cell(value)}" for name, value in result.figures.items())
         parts = (figures, result.error and f"FAILED: {result.error}", result.log_tail)
