@@ -29,7 +29,7 @@ _SIZE = re.compile(r"\s*\d*\.?\d+\s*([kmgtp]i?b|b)?\s*", re.IGNORECASE)
 _OWNED_ENGINE_KEYS = {
     "model": "set the top-level `model` instead",
     "kv_transfer_config": "Baton sets up its own connector",
-    "scheduler_cls": "Baton uses its own scheduler",
+    "scheduler_cls": "Baton relies on vLLM's own scheduler",
     "kv_cache_memory_bytes": "set the pool's `pool_bytes` instead",
     "distributed_executor_backend": "Baton starts the engine's processes itself",
 }
@@ -157,6 +157,18 @@ class RouterConfig(Section):
     grpc_port: Integer = Field(default=50051, ge=0, le=65535, description="0 picks a free port.")
     http_port: Integer = Field(default=8000, ge=0, le=65535, description="0 picks a free port.")
     drain_s: Real = Field(default=30, ge=0, description="How long running streams may go on after a stop.")
+    max_queued_requests: Integer = Field(
+        default=4096, ge=1, description="Past this, new requests are refused."
+    )
+    max_queued_tokens: Integer = Field(
+        default=16 << 20, ge=1, description="The same for their prompts' tokens."
+    )
+    tenant_weights: dict[str, Annotated[Real, Field(gt=0)]] = Field(
+        default={}, description="Each tenant's share of a busy cluster. Others have 1."
+    )
+    slow_reader_s: Real = Field(
+        default=10, gt=0, description="How long a stream keeps its blocks while its client is not reading."
+    )
 
     @model_validator(mode="after")
     def _check_ports(self) -> Self:

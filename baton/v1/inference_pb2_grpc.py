@@ -50,7 +50,7 @@ class InferenceServiceServicer:
         """Streams one answer. Closing the call, or passing its deadline, cancels the request everywhere.
 
         INVALID_ARGUMENT: the request can never be served; the message names the cause.
-        RESOURCE_EXHAUSTED: the queue is full; try again later.
+        RESOURCE_EXHAUSTED: the queue is full; the trailer grpc-retry-pushback-ms says when to retry.
         UNAVAILABLE: the cluster is stopping, or a pool has no live worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -37,7 +37,7 @@ class InferenceServiceStub:
     """Streams one answer. Closing the call, or passing its deadline, cancels the request everywhere.
 
     INVALID_ARGUMENT: the request can never be served; the message names the cause.
-    RESOURCE_EXHAUSTED: the queue is full; try again later.
+    RESOURCE_EXHAUSTED: the queue is full; the trailer grpc-retry-pushback-ms says when to retry.
     UNAVAILABLE: the cluster is stopping, or a pool has no live worker.
     """
 
@@ -50,7 +50,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Streams one answer. Closing the call, or passing its deadline, cancels the request everywhere.
 
     INVALID_ARGUMENT: the request can never be served; the message names the cause.
-    RESOURCE_EXHAUSTED: the queue is full; try again later.
+    RESOURCE_EXHAUSTED: the queue is full; the trailer grpc-retry-pushback-ms says when to retry.
     UNAVAILABLE: the cluster is stopping, or a pool has no live worker.
     """
 
@@ -66,7 +66,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         """Streams one answer. Closing the call, or passing its deadline, cancels the request everywhere.
 
         INVALID_ARGUMENT: the request can never be served; the message names the cause.
-        RESOURCE_EXHAUSTED: the queue is full; try again later.
+        RESOURCE_EXHAUSTED: the queue is full; the trailer grpc-retry-pushback-ms says when to retry.
         UNAVAILABLE: the cluster is stopping, or a pool has no live worker.
         """
 

@@ -71,7 +71,7 @@ class Region(_message.Message):
     gpu: _builtins.int
     """Unset for host memory."""
     path: _builtins.str
-    """A store only: the file by which the processes of `node` map it."""
+    """A store only: the file by which the processes of its node map it."""
     node: _builtins.str
     def __init__(
         self,

@@ -1,0 +1,35 @@
+"""Names of body blocks."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+
+from baton.v1.transfer_pb2 import Block
+
+NAME_BYTES = 20
+
+
+class BodyNames:
+    """One request's chain: each name covers the model, the salt and every token up to the block's end."""
+
+    def __init__(self, fingerprint: bytes, salt: str | None, block_tokens: int) -> None:
+        self._block_tokens = block_tokens
+        self._root = _digest(_digest(fingerprint) + (salt or "").encode(errors="surrogatepass"))
+        self._names: list[bytes] = []
+
+    def up_to(self, tokens: Sequence[int], position: int) -> list[bytes]:
+        """Names of the blocks that are full at `position`. `tokens` may only grow between calls."""
+        size = self._block_tokens
+        for start in range(len(self._names) * size, position - size + 1, size):
+            parent = self._names[-1] if self._names else self._root
+            self._names.append(_digest(parent + array("I", tokens[start : start + size]).tobytes()))
+        return self._names[: position // size]
+
+
+def copy_name(block: Block) -> bytes:
+    """Names these very bytes, among the copies of a body block."""
+    return block.name + block.checksum.to_bytes(8, "little")
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:NAME_BYTES]

@@ -1,0 +1,97 @@
+"""Other places, as a worker sees them: attached on first use and let go when they die."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from baton.rpc import internal_channel
+from baton.v1.transfer_pb2 import Region, WatchRequest
+from baton.v1.transfer_pb2_grpc import PlaceServiceStub, StoreServiceStub
+from kvtransfer.errors import MoveError, raise_from_status
+from kvtransfer.rank import Rank
+from kvtransfer.remote import RemoteSource, StoreDestination
+
+logger = logging.getLogger(__name__)
+
+
+class _Peer:
+    def __init__(self, address: str) -> None:
+        self.channel = internal_channel(address)
+        self.place = PlaceServiceStub(self.channel)
+        self.store = StoreServiceStub(self.channel)
+        self.region: Region | None = None
+        self.problem = ""
+        self.answered = asyncio.Event()
+        self.users = 0
+        self.unused = asyncio.Event()
+
+
+class Peers:
+    def __init__(self, ranks: Rank, row_bytes: int) -> None:
+        self._ranks, self._row_bytes = ranks, row_bytes
+        self._peers: dict[str, _Peer] = {}
+        self._watches: set[asyncio.Task[None]] = set()
+
+    async def attach(self, address: str) -> None:
+        """Pay now for what the first move would."""
+        async with self._use(address):
+            pass
+
+    @asynccontextmanager
+    async def read(self, address: str, snapshot: str) -> AsyncIterator[RemoteSource]:
+        """A snapshot that the place at `address` keeps pinned until the context ends."""
+        async with self._use(address) as (peer, region):
+            call = peer.place.Read()
+            try:
+                yield RemoteSource(call, region.boot_id, snapshot)
+            finally:
+                call.cancel()
+
+    @asynccontextmanager
+    async def write(self, address: str, snapshot: str) -> AsyncIterator[StoreDestination]:
+        """Room in this node's store. It keeps the snapshot until the context ends."""
+        async with self._use(address) as (peer, region):
+            call = peer.store.Write()
+            try:
+                yield StoreDestination(call, region.boot_id, snapshot, self._row_bytes)
+            finally:
+                call.cancel()
+
+    @asynccontextmanager
+    async def _use(self, address: str) -> AsyncIterator[tuple[_Peer, Region]]:
+        if (peer := self._peers.get(address)) is None:
+            peer = self._peers[address] = _Peer(address)
+            watch = asyncio.create_task(self._watch(address, peer))
+            self._watches.add(watch)
+            watch.add_done_callback(self._watches.discard)
+        peer.users += 1
+        peer.unused.clear()
+        try:
+            await peer.answered.wait()
+            if peer.problem or not peer.region:
+                raise MoveError(f"cannot reach {address}: {peer.problem}")
+            yield peer, peer.region
+        finally:
+            peer.users -= 1
+            if not peer.users:
+                peer.unused.set()
+
+    async def _watch(self, address: str, peer: _Peer) -> None:
+        try:
+            with raise_from_status():
+                async for region in peer.place.Watch(WatchRequest()):
+                    peer.region = region
+                    await self._ranks.attach(region)
+                    peer.answered.set()
+            peer.problem = "it has stopped"
+        except Exception as error:
+            peer.problem = str(error) or repr(error)
+        logger.warning("Lost the place at %s: %s", address, peer.problem)
+        del self._peers[address]
+        peer.answered.set()
+        await peer.unused.wait()
+        await peer.channel.close()
+        if peer.region:
+            with suppress(MoveError):  # NIXL drops a dead peer by itself if a transfer meets it.
+                await self._ranks.detach(peer.region)

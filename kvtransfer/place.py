@@ -1,0 +1,38 @@
+"""Serves a place's snapshots to readers."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+import grpc
+
+from baton.v1.transfer_pb2 import Part, ReadRequest, Region, WatchRequest
+from baton.v1.transfer_pb2_grpc import PlaceServiceServicer
+from kvtransfer.errors import MoveError, status_from_error
+from kvtransfer.move import Source
+
+
+class PlaceService(PlaceServiceServicer):
+    def __init__(self, region: Region, pin: Callable[[str], AbstractAsyncContextManager[Source]]) -> None:
+        self._region, self._pin = region, pin
+
+    async def Watch(  # type: ignore[override]
+        self, request: WatchRequest, context: grpc.aio.ServicerContext[WatchRequest, Region]
+    ) -> None:
+        await context.write(self._region)
+        await asyncio.Future()
+
+    async def Read(  # type: ignore[override]
+        self, requests: object, context: grpc.aio.ServicerContext[ReadRequest, Part]
+    ) -> None:
+        request = await context.read()
+        if not isinstance(request, ReadRequest):
+            return
+        async with status_from_error(context):
+            if request.boot_id != self._region.boot_id:
+                raise MoveError("this place has restarted")
+            async with self._pin(request.snapshot) as source:
+                async for part in source.parts():
+                    await context.write(part)
+                verdict = await context.read()
+                await (source.reject() if verdict and verdict.damaged else source.confirm())

@@ -1,0 +1,73 @@
+"""Which of a store's rows hold what. Free + cached + held = all rows."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+from baton.v1.transfer_pb2 import Block
+from kvtransfer.errors import StoreFullError
+from kvtransfer.names import copy_name
+
+
+class Shelf:
+    """Body blocks are shared between snapshots, and stay cached until their rows are needed."""
+
+    def __init__(self, rows: int) -> None:
+        self._free = list(reversed(range(rows)))
+        self._holders = Counter[int]()
+        self._cached = OrderedDict[int, None]()  # Least recently used first.
+        self._row_of: dict[bytes, int] = {}
+        self._name_of: dict[int, bytes] = {}
+
+    @property
+    def held_rows(self) -> int:
+        return len(self._holders)
+
+    def claim(self, blocks: Sequence[Block]) -> tuple[list[int], dict[int, int]]:
+        """Hold a row for each block, or for none. Returns them, and by position those to fill."""
+        known = [self._row_of.get(copy_name(block)) for block in blocks]
+        found = [row for row in known if row is not None]
+        spare = len(self._free) + len(self._cached) - sum(row in self._cached for row in found)
+        if len(blocks) - len(found) > spare:
+            raise StoreFullError(
+                f"{len(blocks) - len(found)} blocks do not fit the store's {spare} spare rows"
+            )
+        self.hold(found)
+        fresh = {position: self._take() for position, row in enumerate(known) if row is None}
+        self.hold(fresh.values())
+        return [fresh[position] if row is None else row for position, row in enumerate(known)], fresh
+
+    def publish(self, blocks: Iterable[Block]) -> None:
+        """Let later snapshots share these filled rows."""
+        for block in blocks:
+            if block.name and (name := copy_name(block)) not in self._row_of:
+                self._row_of[name], self._name_of[block.row] = block.row, name
+
+    def forget(self, rows: Iterable[int]) -> None:
+        """Share these held rows no more."""
+        for row in rows:
+            if name := self._name_of.pop(row, None):
+                del self._row_of[name]
+
+    def hold(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            self._cached.pop(row, None)
+            self._holders[row] += 1
+
+    def release(self, rows: Sequence[int]) -> None:
+        # Backwards, so that a prefix outlasts its continuation and free rows come out in order.
+        for row in reversed(rows):
+            self._holders[row] -= 1
+            if self._holders[row]:
+                continue
+            del self._holders[row]
+            if row in self._name_of:
+                self._cached[row] = None
+            else:
+                self._free.append(row)
+
+    def _take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        row, _ = self._cached.popitem(last=False)
+        self.forget([row])
+        return row
