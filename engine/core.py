@@ -1,0 +1,186 @@
+"""An unmodified vLLM engine, stepping on a thread of its own.
+
+The scheduler and its pool belong to that thread. Other code reaches them between two steps, through
+`submit` and `until`, and hears of each step through `on_step`.
+"""
+
+import asyncio
+import concurrent.futures
+import logging
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+from vllm.config import VllmConfig
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor import Executor
+from vllm.v1.request import Request, RequestStatus
+
+from engine.connector import BatonConnector
+from engine.pool import Pool
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+# Returns whether it is done. If not, it is tried again whenever something may have changed.
+Chore = Callable[[], bool]
+StepOutputs = dict[int, EngineCoreOutputs]
+
+NEVER = sys.maxsize
+# How long to wait for a chore after a step that computed nothing, such as one short of a grammar.
+STALLED_WAIT_S = 0.001
+
+
+def settled(request: Request) -> int:
+    """The tokens of a running request whose steps have ended."""
+    return request.num_computed_tokens - request.num_in_flight_tokens
+
+
+class Engine:
+    def __init__(
+        self, config: VllmConfig, loop: asyncio.AbstractEventLoop, on_step: Callable[[StepOutputs], None]
+    ) -> None:
+        """Blocks until the model is loaded. `on_step` is called on `loop`."""
+        self.config, self._loop, self._on_step = config, loop, on_step
+        self._inbox = queue.SimpleQueue[Chore]()
+        self._chores: list[Chore] = []
+        self._paused: set[Request] = set()
+        self._prefill_only: set[Request] = set()
+        self._stopping = False
+        started = concurrent.futures.Future[None]()
+        self._thread = threading.Thread(target=self._run, args=(started,), name="engine", daemon=True)
+        self._thread.start()
+        started.result()
+
+    def submit(self, work: Callable[[], object]) -> None:
+        """Run `work` between two steps, after all that was submitted before."""
+
+        def chore() -> bool:
+            work()
+            return True
+
+        self._inbox.put(chore)
+
+    async def until(self, attempt: Callable[[], T | None]) -> T:
+        """Run `attempt` between steps until it returns a result. Once cancelled, it does not start."""
+        future: asyncio.Future[T] = self._loop.create_future()
+
+        def settle(set_outcome: Callable[[Any], None], outcome: object) -> None:
+            self._loop.call_soon_threadsafe(lambda: future.done() or set_outcome(outcome))
+
+        def chore() -> bool:
+            try:
+                if not future.cancelled():
+                    if (result := attempt()) is None:
+                        return False
+                    settle(future.set_result, result)
+            except Exception as error:
+                settle(future.set_exception, error)
+            return True
+
+        self._inbox.put(chore)
+        return await future
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.submit(lambda: None)
+        self._thread.join()
+
+    # On the engine's thread.
+
+    def run(self, request: Request, prefill_only: bool = False) -> None:
+        """Start or resume a request. If `prefill_only`, pause it with the step that samples a token."""
+        request.next_decode_eligible_step = 0
+        self._paused.discard(request)
+        if request.request_id not in self.scheduler.requests:
+            self.core.add_request(request)
+        if prefill_only:
+            self._prefill_only.add(request)
+
+    def pause(self, request: Request) -> None:
+        """Schedule no more steps for a running request. It keeps its blocks."""
+        request.next_decode_eligible_step = NEVER
+        self._paused.add(request)
+
+    def is_paused(self, request: Request) -> bool:
+        return request in self._paused
+
+    def limit_chunks(self, tokens: int) -> None:
+        """The most tokens of one prompt in one step; 0 for the whole step."""
+        self.config.scheduler_config.long_prefill_token_threshold = tokens
+
+    def remove(self, request: Request) -> None:
+        """Free a request's blocks, after any step that still writes them."""
+        self._paused.discard(request)
+        self._prefill_only.discard(request)
+        self.core.abort_requests([request.request_id])
+        self.scheduler.kv_cache_manager.free(request)  # Those of a load that never ran.
+
+    def _run(self, started: concurrent.futures.Future[None]) -> None:
+        try:
+            self._build()
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        started.set_result(None)
+        try:
+            computed = False
+            while not self._stopping:
+                self._do_chores(0 if computed else STALLED_WAIT_S if self._has_work() else None)
+                outputs, computed = self._step() if self._has_work() else ({}, False)
+                self._loop.call_soon_threadsafe(self._on_step, outputs)
+        except BaseException:
+            logger.exception("The engine failed")
+            self._die()
+        self.core.shutdown()
+
+    def _build(self) -> None:
+        self.core = EngineCore(self.config, Executor.get_class(self.config), False, self._die)
+        self.scheduler = self.core.scheduler
+        self.connector: BatonConnector = self.scheduler.connector
+        self.connector.requests = self.scheduler.requests
+        self.layout = self.connector.ranks[0].layout
+        self.pool = Pool(self.scheduler.kv_cache_manager, self.layout)
+        if self.scheduler.kv_cache_config.kv_tp_replicas != len(self.connector.ranks):
+            self.core.shutdown()
+            raise ValueError(
+                "tensor_parallel_size above 1 needs a model whose ranks hold equal caches, as V4's do"
+            )
+
+    def _die(self) -> NoReturn:
+        """The ranks step together, so they fail together. Routers see the process end."""
+        os._exit(1)
+
+    def _do_chores(self, wait_s: float | None) -> None:
+        with suppress(queue.Empty):
+            self._chores.append(self._inbox.get(timeout=wait_s))
+            while True:
+                self._chores.append(self._inbox.get_nowait())
+        before = NEVER
+        while 0 < len(self._chores) < before:  # One chore can free what another waits for.
+            before = len(self._chores)
+            self._chores = [chore for chore in self._chores if not chore()]
+
+    def _has_work(self) -> bool:
+        """Unlike vLLM's own test, false while all requests are paused."""
+        return bool(
+            len(self.scheduler.requests) > sum(not request.is_finished() for request in self._paused)
+            or self.scheduler.finished_req_ids
+            or any(step.total_num_scheduled_tokens for _, step, _ in self.core.batch_queue or ())
+        )
+
+    def _step(self) -> tuple[StepOutputs, bool]:
+        outputs, computed = self.core.step_fn()
+        self.core.post_step(computed)
+        for request in self._prefill_only:
+            if request.status == RequestStatus.RUNNING:
+                # vLLM would keep a whole step's window blocks until it schedules the request again.
+                self.scheduler.kv_cache_manager.remove_skipped_blocks(request.request_id, settled(request))
+                if not request.is_prefill_chunk:
+                    self.pause(request)
+        return outputs or {}, computed or bool(outputs)

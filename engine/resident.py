@@ -1,0 +1,70 @@
+"""One request on one engine, as the event loop handles it."""
+
+import asyncio
+
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.request import Request
+
+from baton.v1.transfer_pb2 import Block
+from engine.core import Engine
+from kvtransfer.names import BodyNames
+
+GRAMMAR_POLL_S = 0.002
+
+
+class Resident:
+    def __init__(
+        self, engine: Engine, request: EngineCoreRequest, output_token_ids: list[int], fingerprint: bytes
+    ) -> None:
+        """Hashes the prompt, so call it off the event loop."""
+        self.engine = engine
+        self.request: Request = engine.core.preprocess_add_request(request)[0]
+        if output_token_ids:
+            self.request.append_output_token_ids(output_token_ids)
+            self.request.prefill_stats = None  # They would insist that a hit ends within the prompt.
+        self._names = BodyNames(fingerprint, request.cache_salt, engine.layout.block_tokens)
+        self.names(self.request.num_tokens)
+        # Counts the times that its blocks were freed. Written on the engine's thread.
+        self.departures = 0
+        # Its body as last offered. A restore shares only these very bytes.
+        self.body: list[Block] = []
+        self._grammar_replayed = not self.request.use_structured_output
+
+    def names(self, position: int) -> list[bytes]:
+        return self._names.up_to(self.request.all_token_ids, position)
+
+    async def prefill(self) -> None:
+        """Compute its tokens, sample one more, and pause."""
+        await self.replay_grammar()
+        self.engine.submit(lambda: self.engine.run(self.request, prefill_only=True))
+
+    def pause(self) -> None:
+        self.engine.submit(lambda: self.engine.pause(self.request))
+
+    def resume(self) -> None:
+        self.engine.submit(lambda: self.request.is_finished() or self.engine.run(self.request))
+
+    def leave(self, cache_body: bool = False) -> None:
+        """Free its blocks. With `cache_body`, those just offered can be found until they are reused."""
+        body = self.body if cache_body else []
+
+        def leave() -> None:
+            self.engine.pool.publish(body)
+            self.departures += 1
+            self.engine.remove(self.request)
+
+        self.engine.submit(leave)
+
+    async def replay_grammar(self) -> None:
+        """Bring a fresh grammar to where the output stands."""
+        if self._grammar_replayed or not self.request.num_output_tokens:
+            return
+        structured = self.request.structured_output_request
+        while not structured.is_grammar_ready:  # noqa: ASYNC110 (vLLM keeps the future to itself)
+            await asyncio.sleep(GRAMMAR_POLL_S)
+        if isinstance(structured.grammar, Exception):
+            raise structured.grammar
+        manager, output = self.engine.core.structured_output_manager, list(self.request.output_token_ids)
+        if not await asyncio.to_thread(manager.accept_tokens, self.request, output):
+            raise ValueError("the grammar rejects the tokens so far")
+        self._grammar_replayed = True

@@ -1,0 +1,221 @@
+"""What both roles share: an engine, its ranks, its routers, and one task for each request.
+
+A request's task is its whole life here. Whatever ends it (its last token, a cancel, a lost router,
+a failed move) unwinds the same `finally` blocks, so each block and seat is given back exactly once.
+"""
+
+import asyncio
+import itertools
+import json
+import logging
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from functools import partial
+
+import grpc
+
+from baton.config import Config, Role
+from baton.rpc import LoopThread, internal_server
+from baton.v1 import worker_pb2 as pb
+from baton.v1.transfer_pb2_grpc import add_PlaceServiceServicer_to_server
+from baton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
+from engine import wire
+from engine.arguments import fingerprint, worker_config
+from engine.core import Engine, StepOutputs
+from engine.resident import Resident
+from engine.session import RouterSession
+from kvtransfer.errors import DamagedError, MoveError
+from kvtransfer.move import Source
+from kvtransfer.place import PlaceService
+from kvtransfer.ranks import Ranks, RemoteRank
+
+logger = logging.getLogger(__name__)
+
+# A hand-off passes between threads several times, and each pass can wait this long for the GIL.
+SWITCH_INTERVAL_S = 0.0005
+
+
+@dataclass(eq=False)
+class Job:
+    ticket: str
+    start: pb.Start
+    session: RouterSession
+    task: asyncio.Task[None] = field(init=False)
+    # Set by the role's policy when the job may take its next step.
+    turn: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def wait_for_turn(self) -> None:
+        await self.turn.wait()
+        self.turn.clear()
+
+
+class Worker(WorkerServiceServicer, ABC):
+    def __init__(self, worker_id: str, role: Role, config: Config, host: str) -> None:
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
+        self.config = config
+        self.jobs: dict[str, Job] = {}
+        self.counters = Counter[str]()
+        self._sessions: dict[int, RouterSession] = {}
+        self._session_indexes = itertools.count()
+        self._thread = LoopThread("worker")
+        vllm_config = worker_config(config, role)
+        settings = fingerprint(config, vllm_config)  # Before loading the model rewrites some.
+        self.engine = Engine(vllm_config, self._thread.loop, self._on_step)
+        self.footprint = self.engine.layout.footprint(vllm_config.max_concurrent_batches)
+        self.info = self._describe(worker_id, role, settings)
+        self._fingerprint = json.dumps(sorted(self.info.fingerprint.items())).encode()
+        self.address = self._thread.run(self._start(host))
+
+    def close(self) -> None:
+        self._thread.run(self._server.stop(None))
+        self.engine.stop()
+
+    # What a role supplies. All of it runs on the event loop.
+
+    @abstractmethod
+    async def prepare(self) -> None:
+        """Called once, before the first router can connect."""
+
+    @abstractmethod
+    def admit(self, job: Job) -> bool: ...
+
+    @abstractmethod
+    async def serve(self, job: Job, resident: Resident) -> None:
+        """Cancelled when the request finishes or its router lets go of it."""
+
+    @abstractmethod
+    def release(self, job: Job) -> None:
+        """An admitted job has ended."""
+
+    @abstractmethod
+    def pin(self, ticket: str) -> AbstractAsyncContextManager[Source]:
+        """A snapshot, for a reader in another place."""
+
+    @abstractmethod
+    def stepped(self, token_counts: dict[str, int]) -> None:
+        """The engine has moved on, and these unfinished jobs got new tokens."""
+
+    @abstractmethod
+    def load(self) -> pb.Load:
+        """The role's own fields."""
+
+    # The rest.
+
+    async def Session(  # type: ignore[override]
+        self, requests: AsyncIterator[pb.Commands], context: grpc.aio.ServicerContext[pb.Commands, pb.Report]
+    ) -> None:
+        await context.write(pb.Report(info=self.info, load=self._report_load()))
+        session = RouterSession(next(self._session_indexes))
+        self._sessions[session.index] = session
+        sender = asyncio.create_task(session.send(context.write, self._report_load))
+        try:
+            async for batch in requests:
+                for command in batch.commands:
+                    self._obey(command, session)
+        finally:
+            sender.cancel()
+            del self._sessions[session.index]
+            for job in self.jobs.values():
+                if job.session is session:
+                    job.task.cancel()
+
+    def _obey(self, command: pb.Command, session: RouterSession) -> None:
+        if not command.HasField("start"):
+            if job := self.jobs.get(command.ticket):
+                job.task.cancel()
+        elif command.ticket not in self.jobs:
+            job = Job(command.ticket, command.start, session)
+            if not self.admit(job):
+                session.event(job.ticket, pb.EVENT_KIND_REFUSED)
+                return
+            session.event(job.ticket, pb.EVENT_KIND_GRANTED)
+            self.jobs[job.ticket] = job
+            job.task = asyncio.create_task(self._run(job))
+            job.task.add_done_callback(partial(self._ended, job))
+
+    async def _run(self, job: Job) -> None:
+        resident = await asyncio.to_thread(self._make_resident, job)
+        try:
+            await self.serve(job, resident)
+        finally:
+            resident.leave()
+
+    def _make_resident(self, job: Job) -> Resident:
+        request = wire.decode_request(job.start.request)
+        request.request_id, request.client_index = job.ticket, job.session.index
+        if job.start.output_token_ids or job.start.source:  # The first prefill has reported them.
+            request.sampling_params.prompt_logprobs = None
+            request.sampling_params.prompt_logprob_token_ids = None
+        return Resident(self.engine, request, list(job.start.output_token_ids), self._fingerprint)
+
+    def _ended(self, job: Job, task: asyncio.Task[None]) -> None:
+        del self.jobs[job.ticket]
+        self.release(job)
+        if not task.cancelled() and (error := task.exception()):
+            expected = isinstance(error, MoveError)
+            logger.warning("Request %s failed: %r", job.ticket, error, exc_info=None if expected else error)
+            self.counters["damaged_moves"] += isinstance(error, DamagedError)
+            job.session.event(job.ticket, pb.EVENT_KIND_FAILED, str(error))
+        self._announce_load()
+
+    def _on_step(self, outputs: StepOutputs) -> None:
+        token_counts = {}
+        for index, step in outputs.items():
+            if session := self._sessions.get(index):
+                session.step(step)
+            for output in step.outputs:
+                if (job := self.jobs.get(output.request_id)) and output.finished:
+                    job.task.cancel()
+                elif job:
+                    token_counts[job.ticket] = len(output.new_token_ids)
+        self.stepped(token_counts)
+        self._announce_load()
+
+    def _announce_load(self) -> None:
+        for session in self._sessions.values():
+            session.load_changed()
+
+    def _report_load(self) -> pb.Load:
+        self.counters["computed_tokens"] = self.engine.connector.computed_tokens
+        self.counters["recomputed_tokens"] = self.engine.connector.recomputed_tokens
+        load = self.load()
+        load.running, load.used_blocks = len(self.jobs), self.engine.pool.used_blocks
+        load.counters.update(self.counters)
+        return load
+
+    def _describe(self, worker_id: str, role: Role, settings: dict[str, str]) -> pb.WorkerInfo:
+        engine, footprint = self.engine, self.footprint
+        groups = engine.scheduler.kv_cache_config.kv_cache_groups
+        dtypes = sorted({str(spec.dtype) for group in groups for spec in group.kv_cache_specs.values()})
+        fitting_tokens = (engine.pool.total_blocks - footprint.window_blocks) * footprint.block_tokens
+        return pb.WorkerInfo(
+            id=worker_id,
+            role=role,
+            pid=os.getpid(),
+            fingerprint={
+                **settings,
+                "the cache's dtype": str(dtypes),
+                "the cache's layout": str(engine.layout),
+            },
+            total_blocks=engine.pool.total_blocks,
+            block_tokens=footprint.block_tokens,
+            window_blocks=footprint.window_blocks,
+            max_tokens=min(engine.config.model_config.max_model_len, fitting_tokens),
+            max_requests=engine.scheduler.max_num_active_reqs,
+            batch_tokens=engine.scheduler.max_num_scheduled_tokens,
+        )
+
+    async def _start(self, host: str) -> str:
+        handles = self.engine.connector.ranks
+        self.ranks = Ranks([RemoteRank(h.rank) if isinstance(h.rank, str) else h.rank for h in handles])
+        await self.prepare()
+        self._server, address = internal_server(host)
+        add_WorkerServiceServicer_to_server(self, self._server)
+        add_PlaceServiceServicer_to_server(PlaceService(handles[0].region, self.pin), self._server)
+        await self._server.start()
+        return address

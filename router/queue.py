@@ -1,0 +1,109 @@
+"""The order in which waiting streams start. No I/O, no clock.
+
+Streams that were admitted before go first. Then by priority; then the tenant that has been served
+least for its weight; then by arrival, with a handicap for length that bounds how long any prompt can
+be overtaken. Long and short prompts wait in separate lanes, so that either can pass the other.
+"""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sortedcontainers import SortedList
+
+from router.stream import Stream
+
+# A prompt counts as arriving one second later for each this many tokens.
+HANDICAP_TOKENS_PER_S = 20_000
+MAX_IDLE_TENANTS = 4096
+LANES = (False, True)
+
+
+@dataclass(slots=True)
+class _Tenant:
+    served: float
+    count: int = 0
+    lanes: tuple[SortedList, SortedList] = field(default_factory=lambda: (SortedList(), SortedList()))
+
+
+class FairQueue:
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        self._weights = weights
+        self._tenants: dict[str, _Tenant] = {}
+        # What tenants with nothing waiting have been served, so that a pause does not clear a debt.
+        self._idle = OrderedDict[str, float]()
+        # How far service has come. An idle tenant saves up no claim behind this.
+        self._served = 0.0
+        self._heads = (SortedList(), SortedList())
+        self._entries: dict[Stream, tuple[bool, tuple[Any, ...]]] = {}
+        self.tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def is_within_share(self, name: str, capacity: int) -> bool:
+        """Whether a tenant has fewer waiting than an equal part of `capacity`."""
+        tenant = self._tenants.get(name)
+        return tenant is None or tenant.count * len(self._tenants) < capacity
+
+    def push(self, stream: Stream, long: bool) -> None:
+        if (tenant := self._tenants.get(stream.tenant)) is None:
+            tenant = self._tenants[stream.tenant] = _Tenant(
+                max(self._served, self._idle.pop(stream.tenant, 0))
+            )
+        due_s = stream.arrival_s + stream.tokens / HANDICAP_TOKENS_PER_S
+        entry = ((not stream.admitted, stream.priority), due_s, stream.id, stream)
+        self._entries[stream] = (long, entry)
+        self._unlist(tenant)
+        tenant.lanes[long].add(entry)
+        tenant.count += 1
+        self.tokens += stream.tokens
+        self._list(tenant)
+
+    def first(self, lanes: list[bool]) -> tuple[Stream, bool] | None:
+        """The next stream of these lanes, and its lane."""
+        heads = [(self._heads[lane][0], lane) for lane in lanes if self._heads[lane]]
+        if not heads:
+            return None
+        head, lane = min(heads)
+        return head[-1], lane
+
+    def remove(self, stream: Stream, starts: bool = False) -> None:
+        long, entry = self._entries.pop(stream)
+        tenant = self._tenants[stream.tenant]
+        self._unlist(tenant)
+        tenant.lanes[long].remove(entry)
+        tenant.count -= 1
+        self.tokens -= stream.tokens
+        if starts:
+            self._served = max(self._served, tenant.served) if not stream.admitted else self._served
+            tenant.served += stream.tokens / self._weights.get(stream.tenant, 1)
+        self._list(tenant)
+        if not tenant.count:
+            self._remember(stream.tenant, self._tenants.pop(stream.tenant).served)
+
+    def charge(self, name: str, tokens: int) -> None:
+        """Count output against a tenant. Prompts are counted when they start."""
+        cost = tokens / self._weights.get(name, 1)
+        if tenant := self._tenants.get(name):
+            self._unlist(tenant)
+            tenant.served += cost
+            self._list(tenant)
+        else:
+            self._remember(name, max(self._served, self._idle.pop(name, 0)) + cost)
+
+    def _remember(self, name: str, served: float) -> None:
+        self._idle[name] = served
+        if len(self._idle) > MAX_IDLE_TENANTS:
+            self._idle.popitem(last=False)
+
+    def _list(self, tenant: _Tenant) -> None:
+        for heads, lane in zip(self._heads, tenant.lanes, strict=True):
+            if lane:
+                heads.add((lane[0][0], tenant.served, *lane[0][1:]))
+
+    def _unlist(self, tenant: _Tenant) -> None:
+        for heads, lane in zip(self._heads, tenant.lanes, strict=True):
+            if lane:
+                heads.remove((lane[0][0], tenant.served, *lane[0][1:]))

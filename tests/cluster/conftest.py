@@ -1,0 +1,31 @@
+import pytest
+from plain import PlainEngine
+from running import TAPPED, running
+
+# The steps overlap, as on a GPU. The decoder's 24 MiB hold six short streams.
+OVERLAPPED = {**TAPPED, "async_scheduling": True}
+MAIN = {
+    "model": "tiny-v4",
+    "prefill": {"pool_bytes": "256MiB", "engine": OVERLAPPED},
+    "decode": {"pool_bytes": "24MiB", "engine": OVERLAPPED},
+    "store": {"bytes": "256MiB"},
+    "router": {"max_queued_requests": 48, "slow_reader_s": 1},
+}
+
+
+@pytest.fixture(scope="session")
+def plain():
+    return PlainEngine()
+
+
+@pytest.fixture(scope="session")
+def main_cluster(tmp_path_factory):
+    with running(tmp_path_factory.mktemp("main"), MAIN) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(main_cluster):
+    """Shared by most tests. Each must leave every block free."""
+    yield main_cluster
+    main_cluster.wait_until_idle()

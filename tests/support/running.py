@@ -1,0 +1,133 @@
+"""A real `baton up`, and the means to look at it from outside."""
+
+import asyncio
+import os
+import random
+import re
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+from tapping import TapControl
+
+from baton import AsyncClient, Client
+
+BATON = str(Path(sys.executable).with_name("baton"))
+# Whole logits instead of the likeliest few.
+LOGITS = {"max_logprobs": -1, "logprobs_mode": "raw_logits"}
+TAPPED = {"max_model_len": 4096, "worker_extension_cls": "tap.Tap", **LOGITS}
+GREEDY = {"temperature": 0}
+SEEDED = {"temperature": 1.0, "seed": 7, "frequency_penalty": 0.5}
+
+
+def prompt(length, seed=0):
+    rng = random.Random(f"{length}/{seed}")
+    return [rng.randrange(20, 1024) for _ in range(length)]
+
+
+def job(length, max_tokens, sampling=GREEDY, seed=0):
+    return prompt(length, seed), {"max_tokens": max_tokens, "ignore_eos": True, **sampling}
+
+
+@dataclass
+class Answer:
+    tokens: list
+    logits: np.ndarray
+
+    def __eq__(self, other):
+        """Bit for bit."""
+        return self.tokens == other.tokens and np.array_equal(self.logits, other.logits)
+
+
+class Cluster:
+    def __init__(self, process, grpc, http, folder):
+        self.process, self.grpc, self.tap = process, grpc, TapControl(folder)
+        self.http = httpx.Client(base_url=f"http://{http}", trust_env=False, timeout=120)
+        self.client = Client(grpc)
+
+    async def answer(self, tokens, sampling, on_token=None):
+        responses = []
+        async with AsyncClient(self.grpc) as client:
+            async for response in client.generate(tokens, logprobs=-1, timeout=400, **sampling):
+                responses.append(response)
+                if on_token:
+                    on_token(sum(len(r.token_ids) for r in responses))
+        rows = [row.top for response in responses for row in response.logprobs]
+        logits = np.array([[row[token] for token in range(len(row))] for row in rows], dtype=np.float32)
+        return Answer([token for response in responses for token in response.token_ids], logits)
+
+    async def answers(self, jobs):
+        return await asyncio.gather(*(self.answer(*one) for one in jobs))
+
+    def workers(self, role=None):
+        return [worker for worker in self.client.status().workers if role in (None, worker.role)]
+
+    def metrics(self):
+        """By name without the prefix, summed over workers; "NAME/ROLE" for one pool."""
+        values = Counter()
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for sample in family.samples:
+                values[family.name.removeprefix("baton_")] += sample.value
+                values[f"{family.name.removeprefix('baton_')}/{sample.labels.get('role')}"] += sample.value
+        return values
+
+    @contextmanager
+    def counting(self):
+        """Yields a counter that holds each metric's increase afterwards, once no block is in use."""
+        self.wait_until_idle()
+        before, increase = self.metrics(), Counter()
+        yield increase
+        self.wait_until_idle()
+        increase.update(self.metrics())
+        increase.subtract(before)
+
+    def is_idle(self):
+        busy = any(worker.used_blocks or worker.running for worker in self.workers())
+        return not busy and not self.metrics()["streams"]
+
+    def wait_until_idle(self):
+        deadline = time.monotonic() + 30
+        while not self.is_idle():
+            assert time.monotonic() < deadline, f"blocks have leaked: {self.workers()}"
+            time.sleep(0.02)
+
+
+async def eventually(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not await asyncio.to_thread(condition):
+        assert time.monotonic() < deadline, "it never happened"
+        await asyncio.sleep(0.01)
+
+
+def start(folder, config):
+    config = {**config, "router": {"grpc_port": 0, "http_port": 0, **config.get("router", {})}}
+    (folder / "baton.yaml").write_text(yaml.safe_dump(config))
+    environment = {**os.environ, "BATON_TAP": str(folder), "PYTHONPATH": str(Path(__file__).parent)}
+    with (folder / "stderr").open("w") as stderr:
+        command = [BATON, "up", "baton.yaml"]
+        return subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True
+        )
+
+
+@contextmanager
+def running(folder, config):
+    with start(folder, config) as process:
+        try:
+            ready = re.fullmatch(r"ready grpc=(\S+) http=(\S+)\n", process.stdout.readline())
+            assert ready, (folder / "stderr").read_text()
+            descendants = psutil.Process(process.pid).children(recursive=True)
+            yield Cluster(process, *ready.groups(), folder)
+        finally:
+            process.terminate()
+        assert process.wait(90) == 0
+        assert not psutil.wait_procs(descendants, 10)[1], "processes outlived the cluster"
