@@ -6,6 +6,8 @@
 4. The decoder produces the rest.
 5. If a placement fails at any point, the stream is queued again, ahead of new ones, with the tokens
    that its client has. The next placement has a new ticket, so nothing from the last one gets through.
+
+A stream fails for two reasons only: a role has no worker left, or `MAX_FAILURES` placements failed in a row.
 """
 
 import math
@@ -23,8 +25,8 @@ Payload = TypeVar("Payload")
 
 MAX_FAILURES = 5
 MAX_RETRY_S = 60
-# The rate of starts is averaged over about this long.
-RATE_WINDOW_S = 30
+# The time between two starts is averaged over about this many.
+PACE_STARTS = 256
 
 
 class Start(NamedTuple):
@@ -51,31 +53,24 @@ Order = Start | Cancel | Fail
 class Dispatcher(Generic[Payload]):
     """Report events, then call `decide` and carry out its orders before reporting more."""
 
-    def __init__(self, config: RouterConfig) -> None:
-        self._config = config
-        self._forecast = Forecast()
+    def __init__(self, config: RouterConfig, forecast: Forecast | None = None) -> None:
+        self._forecast = forecast or Forecast()
         self.placement = Placement(self._forecast)
-        self.queue = FairQueue(config.tenant_weights)
+        self.queue = FairQueue(config)
         self.placed: dict[str, Stream] = {}
         self._orders: list[Order] = []
-        self._starts, self._starts_at_s = 0.0, 0.0
+        self._starts, self._last_start_s, self._pace_s = 0, -math.inf, 0.0
 
     # From clients.
 
     def retry_after_s(self, tenant: str, count: int, now_s: float) -> int | None:
-        """None if `count` new streams may join the queue, or else when to try again.
-
-        A tenant with less than its share of a full queue may still join, up to twice the limits.
-        """
-        fill = max(
-            (len(self.queue) + count) / self._config.max_queued_requests,
-            self.queue.tokens / self._config.max_queued_tokens,
-        )
-        if fill <= 1 or (fill <= 2 and self.queue and self.queue.is_within_share(tenant, len(self.queue))):
+        """None if `count` new streams may join the queue, or else when to try again."""
+        if self.queue.has_room(tenant, count):
             return None
-        starts_per_s = self._recent_starts(now_s) / RATE_WINDOW_S
+        first = self.queue.first(list(LANES))
+        pace_s = self._pace_with(first[0], now_s) if first else 0
         # By then a quarter of the queue should have started.
-        return math.ceil(min(MAX_RETRY_S, max(1, len(self.queue) / 4 / max(starts_per_s, 1e-9))))
+        return math.ceil(min(MAX_RETRY_S, max(1, pace_s * len(self.queue) / 4)))
 
     def submit(self, stream: Stream) -> None:
         stream.stage = Stage.QUEUED
@@ -103,6 +98,8 @@ class Dispatcher(Generic[Payload]):
 
     def event(self, worker: str, event: pb.Event) -> None:
         if (stream := self.placed.get(event.ticket)) is None:
+            if event.kind == pb.EVENT_KIND_GRANTED:  # Nobody else would give this room back.
+                self._orders.append(Cancel(worker, event.ticket))
             return
         if event.kind == pb.EVENT_KIND_GRANTED:
             self.placement.acknowledged(worker, stream)
@@ -165,8 +162,10 @@ class Dispatcher(Generic[Payload]):
                 spared += 1
 
     def _place(self, stream: Stream, prefiller: str, decoder: str, now_s: float) -> None:
-        self.queue.remove(stream, starts=True)
-        self._starts, self._starts_at_s = self._recent_starts(now_s) + 1, now_s
+        self.queue.remove(stream, charge=not stream.epoch)
+        if not stream.epoch:
+            self._pace_s, self._last_start_s = self._pace_with(stream, now_s), now_s
+            self._starts += 1
         stream.epoch += 1
         stream.ticket, stream.prefiller, stream.decoder = f"{stream.id}.{stream.epoch}", prefiller, decoder
         self.placed[stream.ticket] = stream
@@ -203,5 +202,7 @@ class Dispatcher(Generic[Payload]):
         self._withdraw(stream, Stage.ENDED)
         self._orders.append(Fail(stream, reason))
 
-    def _recent_starts(self, now_s: float) -> float:
-        return self._starts * math.exp(min(0, self._starts_at_s - now_s) / RATE_WINDOW_S)
+    def _pace_with(self, stream: Stream, now_s: float) -> float:
+        """The mean time between starts, if this stream started now. Time with an empty queue is left out."""
+        waited_s = now_s - max(self._last_start_s, stream.arrival_s)
+        return self._pace_s + (waited_s - self._pace_s) / min(self._starts + 1, PACE_STARTS)

@@ -3,7 +3,8 @@
 `max_tokens` only caps the forecast: clients set it far above what they get.
 """
 
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -11,46 +12,57 @@ from kvtransfer.layout import Footprint
 from router.stream import Stream
 
 HISTORY = 1024
-# Steps from now at which the pool's use is estimated.
-HORIZONS = 256 * 2 ** np.arange(8)[:, None]
+# Once this many answers are known, the chances are worked out again only after as many more.
+REFIT_ANSWERS = 128
 # With no history, and beyond its longest answer, an answer is as likely as not to run on for this
 # many tokens plus as many as it already has.
 PRIOR_TOKENS = 512
 
+# Periods to come, in steps from now. A stream that lives to the start of one counts with its size at
+# the end. A decoder itself keeps room for the steps before the first.
+_EDGES = np.round(256 * 2 ** (np.arange(22) / 3))
+_STARTS, _ENDS = _EDGES[:-1], _EDGES[1:]
+# Lengths so far, to which those of running answers are rounded down.
+_AGES = np.unique(np.round(2 ** (np.arange(137) / 8))) - 1
+
 
 class Forecast:
     def __init__(self) -> None:
-        self._recent = np.zeros(HISTORY, dtype=np.int64)
-        self._observed = 0
-        self._sorted = self._recent[:0]
+        self._recent = deque[int](maxlen=HISTORY)
+        self._unfitted = 0
+        # By age and period, the chance that an answer is still running.
+        self._chances: np.ndarray | None = None
 
     def observe(self, output_tokens: int) -> None:
         """An answer ended at this length, by itself or because its client had enough."""
-        self._recent[self._observed % HISTORY] = output_tokens
-        self._observed += 1
-        if self._observed < 64 or self._observed % 16 == 0:
-            self._sorted = np.sort(self._recent[: self._observed])
+        self._recent.append(output_tokens)
+        self._unfitted += 1
+        if len(self._recent) <= REFIT_ANSWERS or self._unfitted == REFIT_ANSWERS:
+            self._chances, self._unfitted = None, 0
 
-    def growth_blocks(self, streams: Collection[Stream], footprint: Footprint) -> int:
+    def growth_blocks(self, streams: Iterable[Stream], footprint: Footprint) -> int:
         """By how much their expected peak, plus one standard deviation, exceeds what they hold now.
 
         Streams that end make room for those that go on, so this is far below the sum of their growth.
         """
-        if not streams:
-            return 0
-        table = np.array([(len(s.output), s.prompt_tokens, s.max_tokens) for s in streams])
-        output, tokens, limits = table[:, 0], table[:, 0] + table[:, 1], table[:, 2]
-        # A stream is at its largest just before its limit, which may lie between two horizons.
-        ahead = np.minimum(HORIZONS, limits - tokens)
-        alive = self._outlasting(output + ahead - 1) / self._outlasting(output - 1)
-        alive *= limits - tokens > HORIZONS // 2
-        blocks = (tokens + ahead) / footprint.block_tokens + footprint.window_blocks
-        expected = alive * blocks
-        peak = (expected.sum(1) + np.sqrt((expected * np.abs(1 - alive) * blocks).sum(1))).max()
-        now = tokens.sum() / footprint.block_tokens + len(streams) * footprint.window_blocks
-        return max(0, round(peak - now))
+        if self._chances is None:
+            self._chances = self._fit()
+        cells: list[int] = []
+        for stream in streams:
+            cells += len(stream.output), stream.prompt_tokens, stream.max_tokens
+        output, prompt, limit = np.array(cells, dtype=float).reshape(-1, 3, 1).swapaxes(0, 1)
+        tokens = prompt + output
+        blocks = np.ceil(np.minimum(tokens + _ENDS, limit) / footprint.block_tokens) + footprint.window_blocks
+        blocks *= limit - tokens > _STARTS
+        expected = blocks * self._chances[_AGES.searchsorted(output[:, 0], side="right") - 1]
+        each = np.ones(len(tokens))  # A product with it is the quickest sum.
+        peaks = np.minimum(each @ expected + np.sqrt(each @ (expected * (blocks - expected))), each @ blocks)
+        now = each @ np.ceil(tokens[:, 0] / footprint.block_tokens) + len(tokens) * footprint.window_blocks
+        return max(0, round(max(peaks.tolist()) - float(now)))
 
-    def _outlasting(self, lengths: np.ndarray) -> np.ndarray:
-        """In proportion to the chance that an answer is longer than each length."""
-        longer = len(self._sorted) - self._sorted.searchsorted(lengths, side="right")
-        return longer + PRIOR_TOKENS / (PRIOR_TOKENS + 1 + lengths)
+    def _fit(self) -> np.ndarray:
+        history = np.sort(np.array(self._recent, dtype=float))
+        lengths = _AGES[:, None] + np.append(0, _STARTS)
+        longer = len(history) - history.searchsorted(lengths, side="right")
+        weights = longer + PRIOR_TOKENS / (PRIOR_TOKENS + lengths)
+        return weights[:, 1:] / weights[:, :1]

@@ -6,12 +6,12 @@ be overtaken. Long and short prompts wait in separate lanes, so that either can 
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from sortedcontainers import SortedList
 
+from baton.config import RouterConfig
 from router.stream import Stream
 
 # A prompt counts as arriving one second later for each this many tokens.
@@ -24,16 +24,17 @@ LANES = (False, True)
 class _Tenant:
     served: float
     count: int = 0
+    tokens: int = 0
     lanes: tuple[SortedList, SortedList] = field(default_factory=lambda: (SortedList(), SortedList()))
 
 
 class FairQueue:
-    def __init__(self, weights: Mapping[str, float]) -> None:
-        self._weights = weights
+    def __init__(self, config: RouterConfig) -> None:
+        self._config, self._weights = config, config.tenant_weights
         self._tenants: dict[str, _Tenant] = {}
         # What tenants with nothing waiting have been served, so that a pause does not clear a debt.
         self._idle = OrderedDict[str, float]()
-        # How far service has come. An idle tenant saves up no claim behind this.
+        # How far service has come. No tenant saves up a claim behind this.
         self._served = 0.0
         self._heads = (SortedList(), SortedList())
         self._entries: dict[Stream, tuple[bool, tuple[Any, ...]]] = {}
@@ -42,10 +43,14 @@ class FairQueue:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def is_within_share(self, name: str, capacity: int) -> bool:
-        """Whether a tenant has fewer waiting than an equal part of `capacity`."""
+    def has_room(self, name: str, count: int) -> bool:
+        """A tenant with less than an equal part of a full queue may still join, up to twice the limits."""
+        fill = self._fill(len(self) + count, self.tokens)
+        if not 1 < fill <= 2:
+            return fill <= 1
         tenant = self._tenants.get(name)
-        return tenant is None or tenant.count * len(self._tenants) < capacity
+        own = self._fill(tenant.count, tenant.tokens) if tenant else 0
+        return own * len(self._tenants) < self._fill(len(self), self.tokens)
 
     def push(self, stream: Stream, long: bool) -> None:
         if (tenant := self._tenants.get(stream.tenant)) is None:
@@ -58,6 +63,7 @@ class FairQueue:
         self._unlist(tenant)
         tenant.lanes[long].add(entry)
         tenant.count += 1
+        tenant.tokens += stream.tokens
         self.tokens += stream.tokens
         self._list(tenant)
 
@@ -69,16 +75,18 @@ class FairQueue:
         head, lane = min(heads)
         return head[-1], lane
 
-    def remove(self, stream: Stream, starts: bool = False) -> None:
+    def remove(self, stream: Stream, charge: bool = False) -> None:
+        """With `charge`, its prompt counts against its tenant."""
         long, entry = self._entries.pop(stream)
         tenant = self._tenants[stream.tenant]
         self._unlist(tenant)
         tenant.lanes[long].remove(entry)
         tenant.count -= 1
+        tenant.tokens -= stream.tokens
         self.tokens -= stream.tokens
-        if starts:
-            self._served = max(self._served, tenant.served) if not stream.admitted else self._served
-            tenant.served += stream.tokens / self._weights.get(stream.tenant, 1)
+        if charge:
+            self._served = max(self._served, tenant.served)
+            tenant.served = self._served + stream.tokens / self._weights.get(stream.tenant, 1)
         self._list(tenant)
         if not tenant.count:
             self._remember(stream.tenant, self._tenants.pop(stream.tenant).served)
@@ -92,6 +100,9 @@ class FairQueue:
             self._list(tenant)
         else:
             self._remember(name, max(self._served, self._idle.pop(name, 0)) + cost)
+
+    def _fill(self, count: int, tokens: int) -> float:
+        return max(count / self._config.max_queued_requests, tokens / self._config.max_queued_tokens)
 
     def _remember(self, name: str, served: float) -> None:
         self._idle[name] = served
