@@ -4,8 +4,9 @@ Each request has a seat, charged with the most blocks that it can hold a few tok
 While the charges fit the pool, no step runs short. When growth overdraws it, the request that has
 run longest is retracted to the store; when a retracted one has waited its turn, others make room.
 
-    LOADING -> RUNNING -> LEAVING -> STORED -> LOADING ...
-                  ^----------'  (the store is full, and the pool can do without the room)
+    RESERVED -> RUNNING -> LEAVING -> STORED -> LOADING -> RUNNING ...
+        |          ^----------'  (the store is full, and the pool can do without the room)
+        '-> REVOKED  (a stored request needs the room, and no running one is left to make it)
 """
 
 import enum
@@ -19,7 +20,10 @@ from kvtransfer.layout import Footprint
 AHEAD_TOKENS = 16
 
 
-class Stage(enum.Enum):
+class Stage(enum.IntEnum):
+    # Its prompt is on a prefill worker, which can take minutes.
+    RESERVED = enum.auto()
+    REVOKED = enum.auto()
     LOADING = enum.auto()
     # It has produced a token since it was loaded, so retracting it cannot starve it.
     RUNNING = enum.auto()
@@ -27,12 +31,16 @@ class Stage(enum.Enum):
     STORED = enum.auto()
 
 
-@dataclass(eq=False)
+# Seats that will soon free their blocks, or can be made to.
+_MOVING = (Stage.RUNNING, Stage.LEAVING, Stage.LOADING, Stage.REVOKED)
+
+
+@dataclass(eq=False, slots=True)
 class Seat:
     ticket: str
     tokens: int
     max_tokens: int
-    stage: Stage = Stage.LOADING
+    stage: Stage = Stage.RESERVED
     blocks: int = 0
     # Body blocks that other seats may hold too.
     rows: Sequence[int] = ()
@@ -43,6 +51,8 @@ class Seat:
 class Decisions:
     retract: list[str] = field(default_factory=list)
     restore: list[str] = field(default_factory=list)
+    # To end as evicted, so that their routers place them again.
+    revoke: list[str] = field(default_factory=list)
 
 
 class DecodePolicy:
@@ -71,7 +81,7 @@ class DecodePolicy:
         seat = Seat(ticket, tokens, max_tokens)
         if self._footprint.blocks(tokens) > self.room_blocks:
             return False
-        self._seats[ticket] = self._stages[Stage.LOADING][ticket] = seat
+        self._seats[ticket] = self._stages[Stage.RESERVED][ticket] = seat
         self._charge(seat, self._need(seat))
         return True
 
@@ -82,9 +92,10 @@ class DecodePolicy:
         self._holders.update(rows)
 
     def advanced(self, ticket: str, tokens: int) -> None:
-        seat = self._seats[ticket]
+        if (seat := self._seats.get(ticket)) is None:  # It was evicted with a step in flight.
+            return
         seat.tokens += tokens
-        if seat.stage is Stage.LOADING:
+        if seat.stage is not Stage.RUNNING and seat.stage is not Stage.LEAVING:
             self._enter(seat, Stage.RUNNING)
         self._charge(seat, self._need(seat))
 
@@ -110,6 +121,8 @@ class DecodePolicy:
     def decide(self, now_s: float) -> Decisions:
         decisions = Decisions()
         stored = self._stages[Stage.STORED]
+        if self._spare >= 0 and not stored:
+            return decisions
         for seat in list(stored.values()):
             if self._need(seat) > self._spare:
                 break
@@ -127,6 +140,10 @@ class DecodePolicy:
             seat.stalled_since_s = now_s
             self._enter(seat, Stage.LEAVING)
             decisions.retract.append(seat.ticket)
+        if stored and not any(self._stages[stage] for stage in _MOVING):
+            seat = next(reversed(self._stages[Stage.RESERVED].values()))
+            self._enter(seat, Stage.REVOKED)
+            decisions.revoke.append(seat.ticket)
         return decisions
 
     def _need(self, seat: Seat) -> int:

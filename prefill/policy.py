@@ -26,6 +26,9 @@ class PrefillPolicy:
 
     @property
     def long_tokens(self) -> int:
+        """The part of the backlog that a short prompt would pass. None of it, if it could not start."""
+        if self._waiting or self._spare < self._footprint.blocks(1):
+            return 0
         return sum(left for left in self._left.values() if left > LONG_STEPS * self._batch_tokens)
 
     @property
