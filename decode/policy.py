@@ -135,7 +135,8 @@ class DecodePolicy:
             short += sum(map(self._need, overdue))
         if short > 0:
             short -= sum(map(self._yield, self._stages[Stage.LEAVING].values()))
-        while short > 0 and (seat := next(iter(self._stages[Stage.RUNNING].values()), None)):
+        while short > 0 and self._stages[Stage.RUNNING]:
+            seat = next(iter(self._stages[Stage.RUNNING].values()))
             short -= self._yield(seat)
             seat.stalled_since_s = now_s
             self._enter(seat, Stage.LEAVING)
