@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -116,6 +117,51 @@ def down(address: Address = DEFAULT_ADDRESS) -> None:
         client.shutdown()
         while _answers(client):
             time.sleep(0.1)
+
+
+@app.command()
+def simulate(
+    trace: Annotated[
+        Path | None, typer.Argument(help="A Mooncake JSONL or Azure CSV trace. Without one, runs seeds.")
+    ] = None,
+    prefill: Annotated[int | None, typer.Option(min=1, max=4096, help="Prefill workers for a trace.")] = None,
+    decode: Annotated[int | None, typer.Option(min=1, max=4096, help="Decode workers for a trace.")] = None,
+    config: Annotated[Path | None, typer.Option(help="The YAML file of the cluster for a trace.")] = None,
+    speed: Annotated[float | None, typer.Option(help="Replay the trace this many times as fast.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="The first seed; alone, the only one.")] = None,
+    seeds: Annotated[int | None, typer.Option(min=1, help="How many seeds to run.  [default: 500]")] = None,
+) -> None:
+    """Run the production policies on virtual time."""
+    from baton.config import Config, ConfigError, load_config
+    from deploy.simulator import simulation
+    from deploy.simulator.replay import replay_of
+    from deploy.simulator.seeds import SeedError, run_seeds
+    from deploy.simulator.traces import TraceError, read_trace
+
+    if trace and (seed, seeds) != (None, None):
+        _fail("give a trace or seeds, not both")
+    if not trace and (prefill, decode, config, speed) != (None, None, None, None):
+        _fail("--prefill, --decode, --config and --speed need a trace")
+    if speed is not None and not 0.001 <= speed <= 1e6:
+        _fail(f"--speed must be from 0.001 to 1000000, not {speed}")
+    try:
+        if trace:
+            settings = load_config(config) if config else Config()
+            scenario = replay_of(read_trace(trace, speed or 1), settings, prefill, decode)
+            print(f"Simulated on {scenario.prefill.workers} P and {scenario.decode.workers} D:")
+            figures = simulation.simulate(scenario).figures()
+        else:
+            chosen = range(seed or 0, (seed or 0) + (seeds or (500 if seed is None else 1)))
+            figures = {name: f"{count:,}" for name, count in sorted(run_seeds(chosen).items())}
+            print(f"Seeds {chosen[0]} to {chosen[-1]} passed every check:")
+    except (ConfigError, TraceError) as error:
+        _fail(str(error))
+    except SeedError as error:
+        if seed is not None and seeds is None:
+            traceback.print_exception(error.__cause__)
+        _fail(str(error))
+    for name, figure in figures.items():
+        print(f"  {name:<26}{figure}")
 
 
 def _answers(client: Client) -> bool:

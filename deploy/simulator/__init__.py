@@ -1,0 +1,1 @@
+"""A whole cluster on virtual time: the production policies, driven by models of the servers."""

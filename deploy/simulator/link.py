@@ -1,0 +1,98 @@
+"""The connection between one router and one worker, and what goes wrong on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from baton.v1 import worker_pb2 as pb
+from deploy.simulator.world import World
+
+ECHO_DELAY_S = 0.5
+
+
+class Start(NamedTuple):
+    request: int
+    output: list[int]
+    tokens: int
+    max_tokens: int
+    source: str
+
+
+class Output(NamedTuple):
+    ticket: str
+    token: int
+    finished: bool
+
+
+@dataclass(slots=True)
+class Report:
+    outputs: list[Output] = field(default_factory=list)
+    events: list[pb.Event] = field(default_factory=list)
+
+
+class _Direction:
+    """Delays messages, and keeps their order."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self._last_s = world, 0.0
+
+    def send(self, receive: Callable[..., None], *message: Any) -> None:
+        world = self._world
+        delay_s = world.scenario.costs.message_s
+        if most_s := world.scenario.faults.delay_s:
+            delay_s += most_s * world.random.random() ** 4  # Mostly short.
+        self._last_s = max(self._last_s, world.clock.now_s + delay_s)
+        world.clock.at(self._last_s, receive, *message)
+
+
+class Link:
+    def __init__(
+        self,
+        world: World,
+        obey: Callable[["Link", str, Start | None], None],
+        on_report: Callable[[Report, pb.Load], None],
+        on_loss: Callable[[], None],
+        is_current: Callable[[str], bool],
+    ) -> None:
+        self._world, self._faults = world, world.scenario.faults
+        self._obey, self._on_report, self._on_loss, self._is_current = obey, on_report, on_loss, is_current
+        self._down, self._up = _Direction(world), _Direction(world)
+        self._open = True
+        self._told = pb.Load()
+        # What the worker has to tell next.
+        self.report = Report()
+
+    def command(self, ticket: str, start: Start | None = None) -> None:
+        for _ in range(1 + self._world.happens(self._faults.duplicates, "duplicates")):
+            self._down.send(self._obey, self, ticket, start)
+        self._echo(ticket, lambda: self._down.send(self._obey, self, ticket, start))
+
+    def event(self, ticket: str, kind: pb.EventKind.ValueType) -> None:
+        event = pb.Event(ticket=ticket, kind=kind)
+        self.report.events += [event] * (1 + self._world.happens(self._faults.duplicates, "duplicates"))
+        self._echo(ticket, lambda: self._send(Report(events=[event])))
+
+    def flush(self, load: pb.Load) -> None:
+        report = self.report
+        if report.outputs or report.events or load != self._told:
+            self.report, self._told = Report(), load
+            self._send(report)
+            if report.outputs and self._faults.echoes:
+                self._echo(report.outputs[0].ticket, lambda: self._send(Report(report.outputs[:1])))
+
+    def close(self) -> None:
+        self._open = False
+        self._up.send(self._on_loss)
+
+    def _send(self, report: Report) -> None:
+        if self._open:
+            self._up.send(self._on_report, report, self._told)
+
+    def _echo(self, ticket: str, send: Callable[[], None]) -> None:
+        def echo() -> None:
+            if not self._is_current(ticket):
+                self._world.counts["echoes"] += 1
+                send()
+
+        if self._faults.echoes and self._world.random.random() < self._faults.echoes:
+            self._world.clock.after(ECHO_DELAY_S * self._world.random.random(), echo)
