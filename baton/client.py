@@ -1,8 +1,8 @@
 """Python clients for a cluster's gRPC port: `Client` blocks, `AsyncClient` is for asyncio."""
 
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack, cast
 
 import grpc
 
@@ -13,7 +13,9 @@ from baton.v1.inference_pb2_grpc import InferenceServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 MAX_MESSAGE_BYTES = 64 << 20
+RETRY_TRAILER = "grpc-retry-pushback-ms"
 
+_REQUEST_OPTIONS = ("priority", "tenant")
 _ADMIN_TIMEOUT_S = 10.0
 _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -24,9 +26,11 @@ _CHANNEL_OPTIONS = (
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 
 
-class SamplingOptions(TypedDict, total=False):
-    """The fields of the `Sampling` message. None means the same as leaving one out."""
+class Options(TypedDict, total=False):
+    """`priority`, `tenant` and the fields of the `Sampling` message. None is the same as leaving one out."""
 
+    priority: int | None
+    tenant: str | None
     max_tokens: int | None
     min_tokens: int | None
     temperature: float | None
@@ -46,8 +50,9 @@ class SamplingOptions(TypedDict, total=False):
 class BatonError(Exception):
     """A call failed. `str(error)` is the server's message, or gRPC's if no server answered."""
 
-    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+    def __init__(self, code: grpc.StatusCode, message: str, retry_after_s: float | None = None) -> None:
         super().__init__(code, message)
+        self.retry_after_s = retry_after_s
         self.code = code
         self.message = message
 
@@ -64,14 +69,14 @@ class Client:
         self._admin = AdminServiceStub(self._channel)
 
     def generate(
-        self, prompt: Prompt, *, timeout: float | None = None, **sampling: Unpack[SamplingOptions]
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[GenerateResponse, None, None]:
         """Streams the answer to plain text, token ids or chat messages.
 
         The request is sent when the first message is asked for, and has `timeout` seconds to finish.
         Closing or dropping the generator cancels it.
         """
-        return self._stream(_request(prompt, sampling), timeout)
+        return self._stream(_request(prompt, options), timeout)
 
     def status(self) -> StatusResponse:
         """Lists the workers."""
@@ -113,10 +118,10 @@ class AsyncClient:
         self._admin = AdminServiceStub(self._channel)
 
     def generate(
-        self, prompt: Prompt, *, timeout: float | None = None, **sampling: Unpack[SamplingOptions]
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerateResponse, None]:
         """Like `Client.generate`, for `async for`."""
-        return self._stream(_request(prompt, sampling), timeout)
+        return self._stream(_request(prompt, options), timeout)
 
     async def status(self) -> StatusResponse:
         """Lists the workers."""
@@ -155,20 +160,40 @@ def _baton_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise BatonError(error.code(), error.details() or error.code().name) from None
+        trailers = dict(cast(Iterable[tuple[str, str]], error.trailing_metadata() or ()))
+        retry_after_s = int(trailers[RETRY_TRAILER]) / 1000 if RETRY_TRAILER in trailers else None
+        raise BatonError(error.code(), error.details() or error.code().name, retry_after_s) from None
 
 
 def _request(prompt: Prompt, options: Mapping[str, Any]) -> GenerateRequest:
-    sampling = _sampling(options)
+    request = _prompted(prompt)
+    known = [*_REQUEST_OPTIONS, *(field.name for field in Sampling.DESCRIPTOR.fields)]
+    for name, value in options.items():
+        if name not in known:
+            raise ValueError(f"unknown sampling option {name!r}; the options are {', '.join(known)}")
+        # Protobuf would read a lone string as a list of its characters.
+        field: dict[str, Any] = {name: [value] if name == "stop" and isinstance(value, str) else value}
+        try:
+            request.MergeFrom(
+                GenerateRequest(**field)
+                if name in _REQUEST_OPTIONS
+                else GenerateRequest(sampling=Sampling(**field))
+            )
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} cannot be {value!r:.200}: {error}") from None
+    return request
+
+
+def _prompted(prompt: Prompt) -> GenerateRequest:
     if isinstance(prompt, str):
-        return GenerateRequest(text=prompt, sampling=sampling)
+        return GenerateRequest(text=prompt)
     if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__getitem__"):
         raise ValueError(
             f"a prompt is a str, a list of token ids or a list of messages, not {type(prompt).__name__}"
         )
     if len(prompt) and isinstance(prompt[0], Mapping):
-        return GenerateRequest(chat=Chat(messages=map(_message, prompt)), sampling=sampling)
-    return GenerateRequest(token_ids=_token_ids(prompt), sampling=sampling)
+        return GenerateRequest(chat=Chat(messages=map(_message, prompt)))
+    return GenerateRequest(token_ids=_token_ids(prompt))
 
 
 def _message(message: Any) -> ChatMessage:
@@ -183,18 +208,3 @@ def _token_ids(ids: Sequence[Any]) -> TokenIds:
         return TokenIds(ids=ids)
     except (TypeError, ValueError) as error:
         raise ValueError(f"a token id is an integer from 0 to {2**32 - 1}: {error}") from None
-
-
-def _sampling(options: Mapping[str, Any]) -> Sampling:
-    known = [field.name for field in Sampling.DESCRIPTOR.fields]
-    sampling = Sampling()
-    for name, value in options.items():
-        if name not in known:
-            raise ValueError(f"unknown sampling option {name!r}; the options are {', '.join(known)}")
-        # Protobuf would read a lone string as a list of its characters.
-        field: dict[str, Any] = {name: [value] if name == "stop" and isinstance(value, str) else value}
-        try:
-            sampling.MergeFrom(Sampling(**field))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{name} cannot be {value!r:.200}: {error}") from None
-    return sampling

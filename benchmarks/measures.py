@@ -70,6 +70,13 @@ def latency_figures(traces: Sequence[Trace]) -> Figures:
     }
 
 
+def full_batch_step_ms(traces: Sequence[Trace]) -> float | None:
+    """The mean gap while every stream was decoding, if there was such a time."""
+    start_s, end_s = max(t.tokens_s[2] for t in traces), min(t.tokens_s[-1] for t in traces)
+    gaps = [b - a for t in traces for a, b in pairwise(t.tokens_s) if start_s <= a and b <= end_s]
+    return statistics.fmean(gaps) * 1e3 if gaps else None
+
+
 def load_figures(traces: Sequence[Trace], end_s: float) -> Figures:
     """For requests sent at once. A load that ended at `end_s` with streams unfinished is counted to there."""
     done = [trace for trace in traces if trace.complete]

@@ -33,6 +33,7 @@ class Profile:
     latency_prompts: tuple[int, ...]
     latency_output: int
     repeats: int
+    batches: tuple[int, ...]  # whose decode step is timed
     overload: tuple[int, int, int]  # requests, prompt tokens, output tokens
     mixed: tuple[int, int, int]  # prompt tokens, shortest output, longest output
     warm_batch: tuple[int, int]  # requests, and enough output tokens for them to decode together
@@ -74,6 +75,7 @@ CPU = Profile(
     latency_prompts=(100, 300, 600),
     latency_output=8,
     repeats=2,
+    batches=(2, 4),
     overload=(10, 40, 120),
     mixed=(100, 20, 80),
     warm_batch=(3, 4),
@@ -111,8 +113,9 @@ GPU = Profile(
     latency_prompts=(1_000, 8_000, 32_000),
     latency_output=24,
     repeats=5,
+    batches=(16, 64),
     overload=(60, 8_000, 2_000),
-    mixed=(4_000, 200, 1_100),
+    mixed=(2_000, 300, 2_500),
     warm_batch=(36, 100),
 )
 

@@ -77,7 +77,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--start-timeout", type=positive, default=360, help="seconds for a system to start (default: 360)")
     add("--scenario-timeout", type=positive, default=180, help="seconds for a scenario (default: 180)")
     add("--baton-engine", type=setting, action="append", metavar="KEY=YAML", help="for both of Baton's pools")
-    add("--then", metavar="COMMAND", help="runs after the scenarios, with BATON_GRPC and BATON_HTTP set")
+    add("--check", metavar="COMMAND", help="runs before the scenarios, with BATON_GRPC and BATON_HTTP set")
 
     add = parser.add_argument_group("changes to the profile").add_argument
     add("--experts", type=positive, help="routed experts of V4-Flash")
@@ -95,8 +95,8 @@ def parse_arguments() -> argparse.Namespace:
     systems = [name for stage in arguments.stage for name in stage]
     if len(set(systems)) < len(systems):
         parser.error("a system can be in one stage only")
-    if (arguments.then or arguments.baton_engine) and "baton" not in systems:
-        parser.error("--then and --baton-engine need baton in a stage")
+    if (arguments.check or arguments.baton_engine) and "baton" not in systems:
+        parser.error("--check and --baton-engine need baton in a stage")
     if arguments.experts and arguments.profile != "gpu":
         parser.error("--experts needs the gpu profile")
     return arguments
@@ -129,7 +129,7 @@ def main() -> int:
         scenarios=arguments.scenarios,
         seed=arguments.seed,
         baton_engine=dict(arguments.baton_engine or ()),
-        then=arguments.then,
+        check=arguments.check,
         start_timeout_s=arguments.start_timeout,
         scenario_timeout_s=arguments.scenario_timeout,
         end_s=time.monotonic() + arguments.deadline - _WIND_DOWN_S,

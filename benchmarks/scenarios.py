@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 
-from measures import Figures, Trace, latency_figures, load_figures
+from measures import Figures, Trace, full_batch_step_ms, latency_figures, load_figures
 from report import Result, describe
 from system import MB_MOVED, System
 from workloads import Request, Workloads
@@ -45,6 +45,14 @@ async def latency(system: System, workloads: Workloads, result: Result) -> None:
         _require_complete(traces)
 
 
+async def steps(system: System, workloads: Workloads, result: Result) -> None:
+    for batch in workloads.profile.batches:
+        traces: list[Trace] = []
+        await _send(system, workloads.batch(batch), traces)
+        _require_complete(traces)
+        result.figures[f"batch {batch}: decode step, ms"] = full_batch_step_ms(traces)
+
+
 async def overload(system: System, workloads: Workloads, result: Result) -> None:
     await _load(system, workloads.overload(), result)
 
@@ -53,7 +61,7 @@ async def mixed(system: System, workloads: Workloads, result: Result) -> None:
     await _load(system, workloads.mixed(), result)
 
 
-SCENARIOS: dict[str, Scenario] = {"latency": latency, "overload": overload, "mixed": mixed}
+SCENARIOS: dict[str, Scenario] = {"latency": latency, "steps": steps, "overload": overload, "mixed": mixed}
 
 
 async def _load(system: System, requests: Sequence[Request], result: Result) -> None:

@@ -18,7 +18,7 @@ from workloads import Workloads
 
 SYSTEMS = ("baton", "stock", "stock-tuned")
 
-_THEN_LINES = 40
+_CHECK_LINES = 40
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Plan:
     scenarios: Sequence[str]
     seed: int
     baton_engine: Mapping[str, Any]
-    then: str | None
+    check: str | None
     start_timeout_s: float
     scenario_timeout_s: float
     end_s: float  # on the monotonic clock
@@ -62,14 +62,14 @@ class Run:
     async def _stage(self, systems: Sequence[System]) -> None:
         started = await asyncio.gather(*map(self._bring_up, systems))
         ready = [system for system, is_up in zip(systems, started, strict=True) if is_up]
+        for system in ready:
+            if isinstance(system, Baton) and self._plan.check:
+                await self._check(system, self._plan.check)
         # Scenario by scenario, so that a run which meets its deadline leaves whole comparisons.
         for index, name in enumerate(self._plan.scenarios):
             repeat = self._plan.scenarios[: index + 1].count(name)
             for system in ready:
                 await self._measure(system, name if repeat == 1 else f"{name} {repeat}", SCENARIOS[name])
-        for system in ready:
-            if isinstance(system, Baton) and self._plan.then:
-                await self._then(system, self._plan.then)
 
     def _too_late(self, label: str, system: System) -> bool:
         if self._left_s() > 0:
@@ -101,11 +101,11 @@ class Run:
             system.check()
             await scenario(system, self._workloads(label), result)
 
-    async def _then(self, baton: Baton, command: str) -> None:
-        if self._too_late("then", baton):
+    async def _check(self, baton: Baton, command: str) -> None:
+        if self._too_late("check", baton):
             return
-        log = self._rig.scratch / "then.log"
-        async with self._step("then", baton, float("inf")) as result:
+        log = self._rig.scratch / "check.log"
+        async with self._step("check", baton, float("inf")) as result:
             addresses = {"BATON_GRPC": baton.grpc_address, "BATON_HTTP": baton.http_address}
             process = Process(["bash", "-c", command], addresses, log)
             try:
@@ -113,7 +113,7 @@ class Run:
                     await asyncio.sleep(0.1)
             finally:
                 await process.stop()
-                result.log_tail = tails([log], _THEN_LINES)
+                result.log_tail = tails([log], _CHECK_LINES)
                 self._report.flush([log])
             result.figures["exit code"] = process.exit_code
             if process.exit_code:

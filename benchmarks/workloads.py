@@ -8,6 +8,7 @@ from profiles import Profile
 
 _FIRST_PLAIN_TOKEN = 16
 _MAX_TOKENS_MARGIN = 8
+_BATCH_PROMPT = 125
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Workloads:
             requests.append(self.request(prompt_tokens, output_tokens, max_tokens))
             demand += self.profile.decode_bytes(prompt_tokens + output_tokens)
         return requests
+
+    def batch(self, count: int) -> list[Request]:
+        """Short prompts whose answers are long enough to overlap."""
+        return [self.request(_BATCH_PROMPT, 2 * self.profile.warm_batch[1]) for _ in range(count)]
 
     def batch_sweep(self) -> list[Request]:
         """Short prompts that decode together and end one by one, so that the batch passes every size."""

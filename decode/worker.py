@@ -46,8 +46,7 @@ class DecodeWorker(Worker):
                     if self._policy.may_stay(job.ticket, time.monotonic()):
                         resident.resume()
                         continue
-                    self.counters["evictions"] += 1
-                    job.session.event(job.ticket, pb.EVENT_KIND_EVICTED, str(error))
+                    self._evict(job, str(error))
                     return
                 resident.leave(cache_body=True)
                 self.counters["retractions"] += 1
@@ -90,3 +89,10 @@ class DecodeWorker(Worker):
         decisions = self._policy.decide(time.monotonic())
         for ticket in decisions.retract + decisions.restore:
             self.jobs[ticket].turn.set()
+        for ticket in decisions.revoke:
+            self._evict(self.jobs[ticket], "a retracted stream needs the room")
+
+    def _evict(self, job: Job, reason: str) -> None:
+        self.counters["evictions"] += 1
+        job.session.event(job.ticket, pb.EVENT_KIND_EVICTED, reason)
+        job.task.cancel()

@@ -71,7 +71,7 @@ class Engine:
         future: asyncio.Future[T] = self._loop.create_future()
 
         def settle(set_outcome: Callable[[Any], None], outcome: object) -> None:
-            self._loop.call_soon_threadsafe(lambda: future.done() or set_outcome(outcome))
+            self._loop.call_soon_threadsafe(lambda: None if future.done() else set_outcome(outcome))
 
         def chore() -> bool:
             try:
@@ -133,7 +133,7 @@ class Engine:
             while not self._stopping:
                 self._do_chores(0 if computed else STALLED_WAIT_S if self._has_work() else None)
                 outputs, computed = self._step() if self._has_work() else ({}, False)
-                self._loop.call_soon_threadsafe(self._on_step, outputs)
+                self._loop.call_soon_threadsafe(self._report_step, outputs)
         except BaseException:
             logger.exception("The engine failed")
             self._die()
@@ -151,6 +151,14 @@ class Engine:
             raise ValueError(
                 "tensor_parallel_size above 1 needs a model whose ranks hold equal caches, as V4's do"
             )
+
+    def _report_step(self, outputs: StepOutputs) -> None:
+        """Runs on the event loop, which would log an error and go on with a gap in every stream."""
+        try:
+            self._on_step(outputs)
+        except Exception:
+            logger.exception("A step's tokens were lost")
+            self._die()
 
     def _die(self) -> NoReturn:
         """The ranks step together, so they fail together. Routers see the process end."""

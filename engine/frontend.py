@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from vllm.config import VllmConfig
+from vllm.inputs import EngineInput
 from vllm.renderers import renderer_from_config
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -64,15 +65,25 @@ class Frontend(AsyncLLM):
     def check_admission(self, n: int = 1, request_id: str | None = None) -> None:
         self.engine_core.check_admission(n)
 
+    def check_prompt(self, prompt: EngineInput) -> None:
+        """Refuse a bad length or token id now. vLLM would do so only once a streamed reply has begun."""
+        self.input_processor._validate_model_inputs(None, prompt)
+
     def shutdown(self, timeout: float | None = None) -> None:
         """The workers are not ours to stop."""
 
     def deliver(self, outputs: Iterable[Output]) -> list[str]:
-        """Hand tokens to their clients. Returns the requests that a stop string has ended."""
+        """Hand tokens to their clients. Returns the requests that a stop string or an error has ended."""
         stopped = []
         for output in outputs:
-            processed = self.output_processor.process_outputs([output.core], packed_logprobs=output.logprobs)
-            stopped += processed.reqs_to_abort
+            try:
+                processed = self.output_processor.process_outputs(
+                    [output.core], packed_logprobs=output.logprobs
+                )
+                stopped += processed.reqs_to_abort
+            except Exception as error:  # The step's other streams must still get their tokens.
+                self.fail(output.core.request_id, error)
+                stopped.append(output.core.request_id)
         return stopped
 
     def fail(self, request_id: str, error: Exception) -> None:
@@ -83,6 +94,13 @@ class Frontend(AsyncLLM):
         """What a client has not taken yet. It stays the same object, and grows, until it is taken."""
         state = self.output_processor.request_states.get(request_id)
         return state and state.queue.output
+
+    async def _add_request(self, request: EngineCoreRequest, *args: object) -> None:
+        try:
+            await super()._add_request(request, *args)
+        except Exception:  # vLLM's own engine never refuses, so it would keep the request's state.
+            self.output_processor.abort_requests([request.request_id], internal=True)
+            raise
 
     def _run_output_handler(self) -> None:
         """Outputs are pushed to `deliver`."""

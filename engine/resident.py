@@ -42,7 +42,7 @@ class Resident:
         self.engine.submit(lambda: self.engine.pause(self.request))
 
     def resume(self) -> None:
-        self.engine.submit(lambda: self.request.is_finished() or self.engine.run(self.request))
+        self.engine.submit(lambda: None if self.request.is_finished() else self.engine.run(self.request))
 
     def leave(self, cache_body: bool = False) -> None:
         """Free its blocks. With `cache_body`, those just offered can be found until they are reused."""

@@ -8,9 +8,10 @@ from contextlib import asynccontextmanager, suppress
 from baton.rpc import internal_channel
 from baton.v1.transfer_pb2 import Region, WatchRequest
 from baton.v1.transfer_pb2_grpc import PlaceServiceStub, StoreServiceStub
-from kvtransfer.errors import MoveError, raise_from_status
+from kvtransfer.errors import MoveError
 from kvtransfer.rank import Rank
 from kvtransfer.remote import RemoteSource, StoreDestination
+from kvtransfer.status import raise_from_status
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,9 @@ import grpc
 
 from baton.v1.transfer_pb2 import Part, ReadRequest, Region, WatchRequest
 from baton.v1.transfer_pb2_grpc import PlaceServiceServicer
-from kvtransfer.errors import MoveError, status_from_error
+from kvtransfer.errors import MoveError
 from kvtransfer.move import Source
+from kvtransfer.status import status_from_error
 
 
 class PlaceService(PlaceServiceServicer):

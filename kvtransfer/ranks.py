@@ -9,8 +9,8 @@ import grpc
 from baton.rpc import internal_channel, internal_server
 from baton.v1.transfer_pb2 import Ack, CopyJob, Part, Region
 from baton.v1.transfer_pb2_grpc import RankServiceServicer, RankServiceStub, add_RankServiceServicer_to_server
-from kvtransfer.errors import raise_from_status, status_from_error
 from kvtransfer.rank import Rank
+from kvtransfer.status import raise_from_status, status_from_error
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

@@ -6,7 +6,8 @@ from contextlib import suppress
 import grpc
 
 from baton.v1.transfer_pb2 import Ack, Claim, Cursor, Part, ReadRequest, WriteRequest
-from kvtransfer.errors import MoveError, raise_from_status
+from kvtransfer.errors import MoveError
+from kvtransfer.status import raise_from_status
 
 
 class RemoteSource:

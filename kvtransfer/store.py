@@ -19,9 +19,10 @@ from baton.v1.transfer_pb2_grpc import (
 )
 from kvtransfer.agent import Agent
 from kvtransfer.arena import create_arena, node_id
-from kvtransfer.errors import MoveError, status_from_error
+from kvtransfer.errors import MoveError
 from kvtransfer.place import PlaceService
 from kvtransfer.shelf import Shelf
+from kvtransfer.status import status_from_error
 
 
 class _Stored:
@@ -69,9 +70,6 @@ class Store(StoreServiceServicer):
         add_PlaceServiceServicer_to_server(PlaceService(self._agent.region, self._pin), self._server)
         await self._server.start()
         return address
-
-    def close(self) -> None:
-        self._thread.run(self._server.stop(None))
 
     async def Write(  # type: ignore[override]
         self, requests: AsyncIterator[WriteRequest], context: grpc.aio.ServicerContext[WriteRequest, Claim]

@@ -67,8 +67,7 @@ class Cluster:
         for link in links:
             _check_alike(links[0].info, link.info)
         for link in links:
-            self.links[link.info.id] = link
-            self.dispatcher.placement.join(link.info, link.load)
+            self._join(link)
             self._tasks.append(asyncio.create_task(self._follow(link)))
         self._tasks.append(asyncio.create_task(self._watch_readers()))
         # A stream may have to be prefilled again at any length, so the prefill pool limits it too.
@@ -124,10 +123,18 @@ class Cluster:
 
     # Workers.
 
+    def _join(self, link: Link) -> None:
+        self.links[link.info.id] = link
+        self.dispatcher.placement.join(link.info, link.load)
+
     async def _follow(self, link: Link) -> None:
-        await link.run(self._on_report)
-        self.dispatcher.worker_lost(link.info.id)
-        self._act()
+        while True:
+            await link.run(self._on_report)
+            self.dispatcher.worker_lost(link.info.id)
+            self._act()
+            link = await link.reopened()
+            self._join(link)
+            self._act()
 
     def _on_report(self, link: Link, report: pb.Report) -> None:
         worker = link.info.id

@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
@@ -13,6 +13,7 @@ from vllm.outputs import RequestOutput
 from vllm.renderers import ChatParams, TokenizeParams
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+from baton.client import RETRY_TRAILER
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceServiceServicer
 from router.cluster import Cluster, tenant
@@ -49,7 +50,7 @@ class InferenceService(InferenceServiceServicer):
             if context.done():  # The write failed because the client has gone.
                 return
             if isinstance(error, QueueFullError):
-                context.set_trailing_metadata([("grpc-retry-pushback-ms", str(error.retry_after_s * 1000))])
+                context.set_trailing_metadata([(RETRY_TRAILER, str(error.retry_after_s * 1000))])
             reply = create_error_response(error).error
             if reply.code not in _CODES:
                 logger.exception("Generate failed")
@@ -57,14 +58,15 @@ class InferenceService(InferenceServiceServicer):
                 _CODES.get(reply.code, grpc.StatusCode.INTERNAL), reply.message[:MAX_DETAIL_CHARS]
             )
 
-    async def _generate(self, request: pb.GenerateRequest) -> AsyncIterator[pb.GenerateResponse]:
+    async def _generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
         tenant.set(request.tenant)
         self._cluster.check_admission(1)  # Before the work of tokenizing.
         given = {
             field.name: list(value) if field.is_repeated else value
             for field, value in request.sampling.ListFields()
         }
-        prompt = await self._render(request, given.get("max_tokens"))
+        prompt = await self._render(request)
+        self._frontend.check_prompt(prompt)
         usage = pb.Usage(prompt_tokens=len(prompt["prompt_token_ids"]))
         max_tokens = get_max_tokens(
             self._frontend.model_config.max_model_len,
@@ -73,7 +75,7 @@ class InferenceService(InferenceServiceServicer):
             self._defaults,
         )
         sampling = SamplingParams(
-            **{**self._defaults, **given, "max_tokens": max_tokens or given.get("max_tokens")},
+            **{**self._defaults, **given, "max_tokens": max_tokens},
             output_kind=RequestOutputKind.DELTA,
             skip_clone=True,
         )
@@ -86,14 +88,12 @@ class InferenceService(InferenceServiceServicer):
                 for response in _responses(output, usage):
                     yield response
 
-    async def _render(self, request: pb.GenerateRequest, max_tokens: int | None) -> dict[str, Any]:
+    async def _render(self, request: pb.GenerateRequest) -> dict[str, Any]:
         renderer, kind = self._frontend.renderer, request.WhichOneof("prompt")
         limits = TokenizeParams(
             max_total_tokens=self._frontend.model_config.max_model_len,
-            max_output_tokens=max_tokens or 0,
             add_special_tokens=kind != "chat",
             max_total_tokens_param="max_model_len",
-            max_output_tokens_param="max_tokens",
         )
         if kind == "token_ids":
             return (

@@ -31,7 +31,7 @@ def build_app(cluster: Cluster) -> FastAPI:
     app.state.engine_client = frontend
     app.state.args = Namespace(log_error_stack=False)
     app.state.openai_serving_models = OpenAIServingModels(frontend, [BaseModelPath(name, name)])
-    app.state.openai_serving_completion = OpenAIServingCompletion(
+    app.state.openai_serving_completion = _Completions(
         frontend,
         app.state.openai_serving_models,
         online_renderer=OnlineRenderer(frontend.model_config, frontend.renderer, request_logger=None),
@@ -61,6 +61,14 @@ def build_app(cluster: Cluster) -> FastAPI:
         return Response()
 
     return app
+
+
+class _Completions(OpenAIServingCompletion):
+    async def render_completion_request(self, request: object) -> object:
+        prompts = await super().render_completion_request(request)
+        for prompt in prompts if isinstance(prompts, list) else ():
+            self.engine_client.check_prompt(prompt)
+        return prompts
 
 
 class _TenantMiddleware:

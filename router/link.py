@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 import grpc
 
@@ -11,6 +12,8 @@ from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerServiceStub
 
 logger = logging.getLogger(__name__)
+
+REOPEN_S = 1
 
 
 class Link:
@@ -27,9 +30,20 @@ class Link:
         try:
             hello = await self._call.read()
         except grpc.aio.AioRpcError as error:
+            await self.close()
             raise ConnectionError(f"cannot reach the worker at {self.address}: {error.details()}") from None
         assert isinstance(hello, pb.Report)
         self.info, self.load = hello.info, hello.load
+
+    async def reopened(self) -> "Link":
+        """A new link to the same worker, once it answers again. It may only have been out of reach."""
+        while True:
+            await asyncio.sleep(REOPEN_S)
+            with suppress(ConnectionError):
+                await (link := Link(self.address)).open()
+                if link.info == self.info:
+                    return link
+                await link.close()
 
     def send(self, ticket: str, start: pb.Start | None = None) -> None:
         """Start a ticket or cancel it. What gathers during one write leaves in the next."""

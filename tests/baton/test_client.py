@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from baton import AsyncClient, BatonError, Client
-from baton.client import SamplingOptions
+from baton.client import Options
 from baton.v1.inference_pb2 import Sampling
 from tests.baton.stub_router import StubRouter
 
@@ -36,7 +36,7 @@ def test_sends_zeros_and_leaves_out_none(router, client):
 
 
 def test_the_typed_options_match_the_proto():
-    assert set(SamplingOptions.__annotations__) == set(Sampling.DESCRIPTOR.fields_by_name)
+    assert set(Options.__annotations__) == {"priority", "tenant", *Sampling.DESCRIPTOR.fields_by_name}
 
 
 def test_a_million_token_ids_go_both_ways(client):

@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tapping import TapControl
 
 from baton import AsyncClient, Client
+from router.forecast import HISTORY
 
 BATON = str(Path(sys.executable).with_name("baton"))
 # Whole logits instead of the likeliest few.
@@ -38,10 +39,21 @@ def job(length, max_tokens, sampling=GREEDY, seed=0):
     return prompt(length, seed), {"max_tokens": max_tokens, "ignore_eos": True, **sampling}
 
 
+def outgrowing(seed, max_tokens=330):
+    """Six streams that a 24 MiB pool admits together, and cannot hold from about their 260th token."""
+    return [job(470 + 5 * number, max_tokens, (GREEDY, SEEDED)[number % 2], seed) for number in range(6)]
+
+
 @dataclass
 class Answer:
     tokens: list
     logits: np.ndarray
+
+    @classmethod
+    def of(cls, responses):
+        rows = [row.top for response in responses for row in response.logprobs]
+        logits = np.array([[row[token] for token in range(len(row))] for row in rows], dtype=np.float32)
+        return cls([token for response in responses for token in response.token_ids], logits)
 
     def __eq__(self, other):
         """Bit for bit."""
@@ -61,12 +73,20 @@ class Cluster:
                 responses.append(response)
                 if on_token:
                     on_token(sum(len(r.token_ids) for r in responses))
-        rows = [row.top for response in responses for row in response.logprobs]
-        logits = np.array([[row[token] for token in range(len(row))] for row in rows], dtype=np.float32)
-        return Answer([token for response in responses for token in response.token_ids], logits)
+        return Answer.of(responses)
 
     async def answers(self, jobs):
         return await asyncio.gather(*(self.answer(*one) for one in jobs))
+
+    async def forget_long_answers(self):
+        """Make the router expect short answers, so that it admits streams that will outgrow the pool."""
+        async with AsyncClient(self.grpc) as client:
+
+            async def one():
+                return [response async for response in client.generate([5], max_tokens=1)]
+
+            for _ in range(HISTORY // 32):
+                await asyncio.gather(*(one() for _ in range(32)))
 
     def workers(self, role=None):
         return [worker for worker in self.client.status().workers if role in (None, worker.role)]

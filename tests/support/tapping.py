@@ -38,10 +38,6 @@ class TapControl:
         (self.folder / "order").write_text(json.dumps({"where": where, "group": group}))
         (self.folder / "order").rename(self.folder / "damage")
 
-    @property
-    def damage_done(self):
-        return not (self.folder / "damage").exists()
-
 
 def compare_bytes(records):
     """How many landed blocks equal the source's, by kind of move, and how many are "different"."""

@@ -1,0 +1,59 @@
+"""Compares moved bytes with their source in a running GPU cluster of the benchmark's `gpu` profile.
+
+The cluster must have `tap` loaded; docs/benchmarks.md has the command.
+"""
+
+import asyncio
+import os
+import random
+
+from running import Cluster, eventually
+from tapping import compare_bytes
+
+from baton import AsyncClient
+
+
+async def main():
+    cluster = Cluster(None, os.environ["BATON_GRPC"], os.environ["BATON_HTTP"], os.environ["BATON_TAP"])
+    async with AsyncClient(cluster.grpc) as client:
+
+        async def generate(length, max_tokens):
+            prompt = random.choices(range(20, 1000), k=length)
+            stream = client.generate(prompt, max_tokens=max_tokens, ignore_eos=True, temperature=0)
+            assert sum([len(response.token_ids) async for response in stream]) == max_tokens
+
+        with cluster.tap.recording() as records:
+            for length in (1000, 8191, 32000):
+                await generate(length, 3)
+        print("hand-offs:", dict(compared := compare_bytes(records)))
+        assert compared["handed off"] and not compared["different"]
+
+        cluster.tap.damage("unnoticed", 0)
+        with cluster.tap.recording() as records:
+            await generate(1000, 3)
+        print("control, one block zeroed after its check:", dict(compared := compare_bytes(records)))
+        assert compared["different"] == 1
+
+        with cluster.counting() as counts:
+            for group in range(5):
+                cluster.tap.damage("transit", group)
+                await generate(1000, 3)
+        print("one bit flipped in each cache group:", counts["damaged_moves"], "moves refused and retried")
+        assert counts["damaged_moves"] == 5
+
+        # The router has seen only short answers, so it admits more of these than will fit.
+        before = cluster.metrics()["retractions"]
+        load = asyncio.gather(*(generate(2000, 2000) for _ in range(64)))
+        await eventually(lambda: cluster.metrics()["retractions"] > before)
+        with cluster.tap.recording() as records:
+            await asyncio.sleep(3)
+        load.cancel()
+        # Some were saved before the recording began.
+        offered = {record["block"] for record in records if record["event"] == "offered"}
+        compared = compare_bytes([record for record in records if record["block"] in offered])
+        print("restores:", dict(compared))
+        assert compared["restored"] and not compared["different"]
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

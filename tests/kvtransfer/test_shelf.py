@@ -1,0 +1,67 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton.v1.transfer_pb2 import Block
+from kvtransfer.errors import StoreFullError
+from kvtransfer.shelf import Shelf
+
+
+def snapshot(body, tail=1, checksum=0):
+    return [Block(name=name.encode(), checksum=checksum) for name in body] + [Block() for _ in range(tail)]
+
+
+def save(shelf, blocks):
+    rows, fresh = shelf.claim(blocks)
+    for block, row in zip(blocks, rows, strict=True):
+        block.row = row
+    shelf.publish(blocks)
+    return rows, fresh
+
+
+def test_a_second_save_copies_only_what_is_new():
+    shelf = Shelf(8)
+    shelf.release(save(shelf, snapshot("ab"))[0])
+    assert list(save(shelf, snapshot("abc"))[1]) == [2, 3]
+
+
+def test_other_bytes_under_the_same_name_are_not_shared():
+    shelf = Shelf(8)
+    save(shelf, snapshot("a"))
+    assert list(save(shelf, snapshot("a", checksum=1))[1]) == [0, 1]
+
+
+def test_a_continuation_is_dropped_before_its_prefix():
+    shelf = Shelf(3)
+    shelf.release(save(shelf, snapshot("abc", tail=0))[0])
+    shelf.release(save(shelf, snapshot("", tail=1))[0])
+    assert list(save(shelf, snapshot("abc", tail=0))[1]) == [2]
+
+
+def test_a_claim_that_does_not_fit_takes_nothing():
+    shelf = Shelf(3)
+    shelf.release(save(shelf, snapshot("ab"))[0])
+    with pytest.raises(StoreFullError):
+        shelf.claim(snapshot("ab", tail=2))
+    assert shelf.held_rows == 0 and list(save(shelf, snapshot("ab"))[1]) == [2]
+
+
+@given(st.lists(st.tuples(st.sampled_from(["", "a", "ab", "abc", "xy"]), st.integers(0, 3)) | st.none()))
+def test_held_rows_keep_their_contents_and_all_come_back(steps):
+    shelf, contents, held = Shelf(9), {}, []
+    for number, step in enumerate(steps):
+        if step is None:
+            shelf.release(list(held.pop(0)) if held else [])
+            continue
+        blocks = snapshot(*step)
+        try:
+            rows, fresh = save(shelf, blocks)
+        except StoreFullError:
+            continue
+        meant = [block.name or (number, position) for position, block in enumerate(blocks)]
+        contents.update({row: meant[position] for position, row in fresh.items()})
+        held.append(dict(zip(rows, meant, strict=True)))
+        assert all(contents[row] == content for one in held for row, content in one.items())
+    for one in held:
+        shelf.release(list(one))
+    assert len(shelf.claim(snapshot("", tail=9))[1]) == 9
