@@ -14,7 +14,7 @@ from baton import BatonError
 TWO_RANKS = {**TAPPED, "tensor_parallel_size": 2, "max_num_seqs": 4}
 UNEQUAL = {
     "prefill": {"pool_bytes": "64MiB", "engine": TAPPED},
-    # Two streams of 1,000 tokens fit, until both have grown.
+    # 58 blocks: two streams of 768 tokens.
     "decode": {"pool_bytes": "8MiB", "max_stall_s": 0.2, "engine": TWO_RANKS},
 }
 
@@ -26,7 +26,7 @@ def cluster(tmp_path_factory):
 
 
 async def test_every_rank_gets_the_sources_bytes_through_hand_off_and_retraction(cluster):
-    jobs = [job(960, 120, seed=seed) for seed in range(2)]
+    jobs = [job(745, 80), job(490, 80)]
     await cluster.forget_long_answers()
     with cluster.counting() as counts, cluster.tap.recording() as records:
         together = await cluster.answers(jobs)
@@ -44,6 +44,13 @@ async def test_every_rank_gets_the_sources_bytes_through_hand_off_and_retraction
     first, second = landed.values()
     assert sorted(first) == sorted(second)
     assert together[0] == await cluster.answer(*jobs[0])
+
+
+async def test_two_streams_that_fill_the_pool_exactly_need_no_retraction(cluster):
+    with cluster.counting() as counts:
+        answers = await cluster.answers([job(490, 40, seed=seed) for seed in range(2)])
+    assert cluster.workers("decode")[0].total_blocks == 2 * (3 + 26)
+    assert [len(answer.tokens) for answer in answers] == [40, 40] and counts["retractions"] == 0
 
 
 async def test_one_rank_with_damaged_bytes_fails_the_move(cluster):

@@ -96,7 +96,8 @@ def destination():
 
 @pytest.fixture
 def store():
-    code = f"from kvtransfer.store import Store; print('at', Store({STORE_ROWS * ROW}, '127.0.0.1').address); input()"
+    serve = f"print('at', (store := Store({STORE_ROWS * ROW}, '127.0.0.1')).address); input()"
+    code = f"from kvtransfer.store import Store; {serve}"
     pipe = subprocess.PIPE
     with subprocess.Popen([sys.executable, "-uc", code], stdin=pipe, stdout=pipe, text=True) as process:
         process.address = next(line for line in process.stdout if line.startswith("at ")).split()[1]
