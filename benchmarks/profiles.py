@@ -78,7 +78,7 @@ CPU = Profile(
     batches=(2, 4),
     overload=(10, 40, 120),
     mixed=(100, 20, 80),
-    warm_batch=(3, 4),
+    warm_batch=(3, 20),
 )
 
 GPU = Profile(
