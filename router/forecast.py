@@ -3,7 +3,6 @@
 `max_tokens` only caps the forecast: clients set it far above what they get.
 """
 
-from collections import deque
 from collections.abc import Iterable
 
 import numpy as np
@@ -21,24 +20,24 @@ PRIOR_TOKENS = 512
 # Periods to come, in steps from now. A stream that lives to the start of one counts with its size at
 # the end. A decoder itself keeps room for the steps before the first.
 _EDGES = np.round(256 * 2 ** (np.arange(22) / 3))
-_STARTS, _ENDS = _EDGES[:-1], _EDGES[1:]
+_STARTS, _ENDS = _EDGES[:-1, None], _EDGES[1:, None]
 # Lengths so far, to which those of running answers are rounded down.
 _AGES = np.unique(np.round(2 ** (np.arange(137) / 8))) - 1
 
 
 class Forecast:
     def __init__(self) -> None:
-        self._recent = deque[int](maxlen=HISTORY)
-        self._unfitted = 0
-        # By age and period, the chance that an answer is still running.
+        self._recent = np.zeros(HISTORY)
+        self._observed = 0
+        # By period and age, the chance that an answer is still running.
         self._chances: np.ndarray | None = None
 
     def observe(self, output_tokens: int) -> None:
         """An answer ended at this length, by itself or because its client had enough."""
-        self._recent.append(output_tokens)
-        self._unfitted += 1
-        if len(self._recent) <= REFIT_ANSWERS or self._unfitted == REFIT_ANSWERS:
-            self._chances, self._unfitted = None, 0
+        self._recent[self._observed % HISTORY] = output_tokens
+        self._observed += 1
+        if self._observed < REFIT_ANSWERS or not self._observed % REFIT_ANSWERS:
+            self._chances = None
 
     def growth_blocks(self, streams: Iterable[Stream], footprint: Footprint) -> int:
         """By how much their expected peak, plus one standard deviation, exceeds what they hold now.
@@ -50,19 +49,23 @@ class Forecast:
         cells: list[int] = []
         for stream in streams:
             cells += len(stream.output), stream.prompt_tokens, stream.max_tokens
-        output, prompt, limit = np.array(cells, dtype=float).reshape(-1, 3, 1).swapaxes(0, 1)
-        tokens = prompt + output
-        blocks = np.ceil(np.minimum(tokens + _ENDS, limit) / footprint.block_tokens) + footprint.window_blocks
+        output, prompt, limit = np.fromiter(cells, float, len(cells)).reshape(-1, 3).T.copy()
+        tokens, size = prompt + output, footprint.block_tokens
+        # Rows are periods, and columns streams.
+        blocks = np.ceil(np.minimum(tokens + _ENDS, limit) / size)
+        blocks += footprint.window_blocks
         blocks *= limit - tokens > _STARTS
-        expected = blocks * self._chances[_AGES.searchsorted(output[:, 0], side="right") - 1]
+        expected = self._chances.take(_AGES[1:].searchsorted(output, side="right"), axis=1)
+        expected *= blocks
         each = np.ones(len(tokens))  # A product with it is the quickest sum.
-        peaks = np.minimum(each @ expected + np.sqrt(each @ (expected * (blocks - expected))), each @ blocks)
-        now = each @ np.ceil(tokens[:, 0] / footprint.block_tokens) + len(tokens) * footprint.window_blocks
-        return max(0, round(max(peaks.tolist()) - float(now)))
+        deviation = np.sqrt(np.vecdot(expected, blocks - expected))
+        peak = max(np.minimum(expected.dot(each) + deviation, blocks.dot(each)).tolist())
+        now = float(np.ceil(tokens / size).dot(each)) + len(tokens) * footprint.window_blocks
+        return max(0, round(peak - now))
 
     def _fit(self) -> np.ndarray:
-        history = np.sort(np.array(self._recent, dtype=float))
-        lengths = _AGES[:, None] + np.append(0, _STARTS)
+        history = np.sort(self._recent[: self._observed])
+        lengths = _AGES + np.vstack([0, _STARTS])
         longer = len(history) - history.searchsorted(lengths, side="right")
         weights = longer + PRIOR_TOKENS / (PRIOR_TOKENS + lengths)
-        return weights[:, 1:] / weights[:, :1]
+        return weights[1:] / weights[0]

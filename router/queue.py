@@ -60,12 +60,15 @@ class FairQueue:
         due_s = stream.arrival_s + stream.tokens / HANDICAP_TOKENS_PER_S
         entry = ((not stream.admitted, stream.priority), due_s, stream.id, stream)
         self._entries[stream] = (long, entry)
-        self._unlist(tenant)
-        tenant.lanes[long].add(entry)
         tenant.count += 1
         tenant.tokens += stream.tokens
         self.tokens += stream.tokens
-        self._list(tenant)
+        if (lane := tenant.lanes[long]) and lane[0] < entry:
+            lane.add(entry)
+        else:
+            self._unlist(tenant)
+            lane.add(entry)
+            self._list(tenant)
 
     def first(self, lanes: list[bool]) -> tuple[Stream, bool] | None:
         """The next stream of these lanes, and its lane."""
