@@ -44,7 +44,7 @@ class Costs:
 # V4-Flash's 43 layers with 32 experts on one H200. docs/simulator.md lists the measurements.
 H200 = Costs(
     prefill=Step(base_s=0, token_s=47.73e-6, pair_s=161.5e-12, floor_s=0.181),
-    decode=Step(base_s=8.04e-3, token_s=0.3e-3, pair_s=7e-9),
+    decode=Step(base_s=8.13e-3, token_s=0.21e-3, pair_s=7e-9),
     move_s=7.3e-3,
     hand_off_token_s=0.18e-6,
     store_bytes_per_s=47e9,
