@@ -22,7 +22,7 @@ import machine
 from profiles import PROFILES, Profile
 from report import Report
 from scenarios import SCENARIOS
-from stages import SYSTEMS, Plan, Run
+from stages import SYSTEMS, Plan, Run, Stage
 from system import Rig
 
 _WIND_DOWN_S = 15
@@ -65,12 +65,17 @@ def names_from(known: Collection[str]) -> Callable[[str], list[str]]:
     return parse
 
 
+def stage(text: str) -> Stage:
+    systems, _, scenarios = text.partition(":")
+    return Stage(names_from(SYSTEMS)(systems), names_from(SCENARIOS)(scenarios))
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--profile", choices=PROFILES, required=True)
     add("--out", type=Path, required=True, help="the folder for results.json, results.md and logs.txt")
-    add("--stage", type=names_from(SYSTEMS), action="append", help="systems that are up together; repeatable")
+    add("--stage", type=stage, action="append", metavar="SYSTEMS[:SCENARIOS]", help="up together; repeatable")
     add("--scenarios", type=names_from(SCENARIOS), default=list(SCENARIOS), help="in order (default: all)")
     add("--seed", type=int, default=0)
     add("--deadline", type=positive, default=math.inf, help="seconds until everything has been stopped")
@@ -91,8 +96,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--mixed", type=three_numbers, metavar="PROMPT,SHORTEST,LONGEST")
 
     arguments = parser.parse_args()
-    arguments.stage = arguments.stage or [["baton", "stock"], ["stock-tuned"]]
-    systems = [name for stage in arguments.stage for name in stage]
+    arguments.stage = arguments.stage or [stage("baton,stock"), stage("stock-tuned")]
+    systems = [name for each in arguments.stage for name in each.systems]
     if len(set(systems)) < len(systems):
         parser.error("a system can be in one stage only")
     if (arguments.check or arguments.baton_engine) and "baton" not in systems:
@@ -125,8 +130,7 @@ def main() -> int:
     arguments = parse_arguments()
     profile = chosen_profile(arguments)
     plan = Plan(
-        stages=arguments.stage,
-        scenarios=arguments.scenarios,
+        stages=[Stage(each.systems, each.scenarios or arguments.scenarios) for each in arguments.stage],
         seed=arguments.seed,
         baton_engine=dict(arguments.baton_engine or ()),
         check=arguments.check,

@@ -22,9 +22,14 @@ _CHECK_LINES = 40
 
 
 @dataclass(frozen=True)
-class Plan:
-    stages: Sequence[Sequence[str]]
+class Stage:
+    systems: Sequence[str]
     scenarios: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: Sequence[Stage]
     seed: int
     baton_engine: Mapping[str, Any]
     check: str | None
@@ -41,10 +46,10 @@ class Run:
         self._stock_prefill = Server("stock-prefill", rig, engine_arguments(rig.profile, "prefill"))
 
     async def all_stages(self) -> None:
-        stages = [[self._system(name) for name in names] for names in self._plan.stages]
+        stages = [[self._system(name) for name in stage.systems] for stage in self._plan.stages]
         try:
-            for systems, following in zip(stages, [*stages[1:], []], strict=True):
-                await self._stage(systems)
+            for stage, systems, following in zip(self._plan.stages, stages, [*stages[1:], []], strict=True):
+                await self._stage(systems, stage.scenarios)
                 await self._stop(systems, keep_prefill=any(isinstance(each, Stock) for each in following))
         finally:
             await self._stop([system for systems in stages for system in systems], keep_prefill=False)
@@ -59,15 +64,15 @@ class Run:
             return Baton(self._rig, self._plan.baton_engine)
         return Stock(name, self._rig, self._stock_prefill, tuned=name == "stock-tuned")
 
-    async def _stage(self, systems: Sequence[System]) -> None:
+    async def _stage(self, systems: Sequence[System], scenarios: Sequence[str]) -> None:
         started = await asyncio.gather(*map(self._bring_up, systems))
         ready = [system for system, is_up in zip(systems, started, strict=True) if is_up]
         for system in ready:
             if isinstance(system, Baton) and self._plan.check:
                 await self._check(system, self._plan.check)
         # Scenario by scenario, so that a run which meets its deadline leaves whole comparisons.
-        for index, name in enumerate(self._plan.scenarios):
-            repeat = self._plan.scenarios[: index + 1].count(name)
+        for index, name in enumerate(scenarios):
+            repeat = scenarios[: index + 1].count(name)
             for system in ready:
                 await self._measure(system, name if repeat == 1 else f"{name} {repeat}", SCENARIOS[name])
 
