@@ -67,7 +67,9 @@ def names_from(known: Collection[str]) -> Callable[[str], list[str]]:
 
 def stage(text: str) -> Stage:
     systems, _, scenarios = text.partition(":")
-    return Stage(names_from(SYSTEMS)(systems), names_from(SCENARIOS)(scenarios))
+    names = names_from(SYSTEMS)(systems)
+    known = [*SCENARIOS, *(f"{scenario}@{name}" for scenario in SCENARIOS for name in names)]
+    return Stage(names, names_from(known)(scenarios))
 
 
 def parse_arguments() -> argparse.Namespace:

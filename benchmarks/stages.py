@@ -71,10 +71,12 @@ class Run:
             if isinstance(system, Baton) and self._plan.check:
                 await self._check(system, self._plan.check)
         # Scenario by scenario, so that a run which meets its deadline leaves whole comparisons.
-        for index, name in enumerate(scenarios):
-            repeat = scenarios[: index + 1].count(name)
+        for index, entry in enumerate(scenarios):
+            name, _, only = entry.partition("@")
+            repeat = scenarios[: index + 1].count(entry)
             for system in ready:
-                await self._measure(system, name if repeat == 1 else f"{name} {repeat}", SCENARIOS[name])
+                if only in ("", system.name):
+                    await self._measure(system, name if repeat == 1 else f"{name} {repeat}", SCENARIOS[name])
 
     def _too_late(self, label: str, system: System) -> bool:
         if self._left_s() > 0:

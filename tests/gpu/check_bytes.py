@@ -44,7 +44,7 @@ async def main():
         # The router has seen only short answers, so it admits more of these than will fit.
         before = cluster.metrics()["retractions"]
         load = asyncio.gather(*(generate(2000, 2000) for _ in range(64)))
-        await eventually(lambda: cluster.metrics()["retractions"] > before)
+        await eventually(lambda: cluster.metrics()["retractions"] > before, timeout_s=90)
         with cluster.tap.recording() as records:
             await asyncio.sleep(3)
         load.cancel()

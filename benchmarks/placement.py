@@ -1,0 +1,174 @@
+"""What a placement costs a router that has 1,000 workers and 100,000 queued requests, and its memory.
+
+The production dispatcher is driven directly, by workers that answer at once.
+"""
+
+import argparse
+import gc
+import random
+import time
+import tracemalloc
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from baton.config import RouterConfig
+from baton.v1 import worker_pb2 as pb
+from deploy.simulator.costs import V4_FLASH
+from router.dispatcher import Dispatcher, Start
+from router.stream import Stream
+
+FOOTPRINT = V4_FLASH.footprint(2)
+TENANTS = 100
+MAX_TOKENS = 131_072
+# About 64 streams of these lengths fill a decoder.
+DECODER_BLOCKS, MEAN_PROMPT_TOKENS, MEAN_OUTPUT_TOKENS = 2_900, 4_000, 600
+
+
+class Rig:
+    """A full cluster, a quarter of it prefill workers. Each turn ends a stream, which lets others start."""
+
+    def __init__(self, workers: int, queued: int) -> None:
+        self._random, self._queued, self._arrivals = random.Random(workers), queued, 0
+        self._dispatcher = Dispatcher[None](
+            RouterConfig(max_queued_requests=2 * queued, max_queued_tokens=1 << 40)
+        )
+        self._held: dict[str, dict[Stream, int]] = {}
+        self._running = deque[Stream]()
+        self._spent_ns = 0
+        for number in range(workers):
+            role = "decode" if number % 4 else "prefill"
+            info = pb.WorkerInfo(
+                id=f"{role}-{number}",
+                role=role,
+                block_tokens=FOOTPRINT.block_tokens,
+                window_blocks=FOOTPRINT.window_blocks,
+                max_requests=256,
+                batch_tokens=8192,
+            )
+            self._held[info.id] = {}
+            self._dispatcher.placement.join(info, self._load(info.id))
+        self._decoders = workers - len(range(0, workers, 4))
+        while self._refill() + self._start():
+            pass
+        self._random.shuffle(self._running)
+
+    @property
+    def streams_per_decoder(self) -> float:
+        return len(self._running) / self._decoders
+
+    def turn(self) -> tuple[int, int, int]:
+        """How many streams started, and the nanoseconds spent in choosing and in all."""
+        dispatcher, stream = self._dispatcher, self._running.popleft()
+        decoder, output = stream.decoder, [0] * round(self._random.expovariate(1 / MEAN_OUTPUT_TOKENS))
+        stream.output.extend(output[len(stream.output) :])
+        del self._held[decoder][stream]
+        load = self._load(decoder)
+        began_ns = time.perf_counter_ns()
+        dispatcher.output(decoder, stream.ticket, [0], True, None)
+        dispatcher.placement.report(decoder, load)
+        self._spent_ns = time.perf_counter_ns() - began_ns
+        started = self._start()
+        self._refill()
+        return started, self._choosing_ns, self._spent_ns
+
+    def _refill(self) -> int:
+        missing = self._queued - len(self._dispatcher.queue)
+        for _ in range(missing):
+            self._arrivals += 1
+            prompt_tokens = 1 + min(MAX_TOKENS // 2, round(self._random.expovariate(1 / MEAN_PROMPT_TOKENS)))
+            tenant = f"tenant-{self._random.randrange(TENANTS)}"
+            stream = Stream(str(self._arrivals), prompt_tokens, MAX_TOKENS, self._now_s, tenant=tenant)
+            began_ns = time.perf_counter_ns()
+            self._dispatcher.retry_after_s(tenant, 1, stream.arrival_s)
+            self._dispatcher.submit(stream)
+            self._spent_ns += time.perf_counter_ns() - began_ns
+        return missing
+
+    def _start(self) -> int:
+        """Takes each stream that can start to its decoder's first tokens."""
+        dispatcher = self._dispatcher
+        began_ns = time.perf_counter_ns()
+        orders = dispatcher.decide(self._now_s)
+        self._choosing_ns = time.perf_counter_ns() - began_ns
+        self._spent_ns += self._choosing_ns
+        streams = [order.stream for order in orders if isinstance(order, Start) and order.source]
+        for stream in streams:
+            prefiller, decoder, ticket = stream.prefiller, stream.decoder, stream.ticket
+            age = [0] * round(self._random.expovariate(1 / MEAN_OUTPUT_TOKENS))
+            self._held[decoder][stream] = FOOTPRINT.blocks(stream.tokens + len(age))
+            loads = [(worker, self._load(worker)) for worker in (decoder, prefiller)]
+            granted = pb.Event(ticket=ticket, kind=pb.EVENT_KIND_GRANTED)
+            began_ns = time.perf_counter_ns()
+            for worker, load in loads:
+                dispatcher.event(worker, granted)
+                dispatcher.placement.report(worker, load)
+            dispatcher.output(prefiller, ticket, [0], False, None)
+            dispatcher.output(decoder, ticket, [0], False, None)
+            self._spent_ns += time.perf_counter_ns() - began_ns
+            stream.output.extend(age)
+            self._running.append(stream)
+        return len(streams)
+
+    @property
+    def _now_s(self) -> float:
+        return self._arrivals / 1000
+
+    def _load(self, worker: str) -> pb.Load:
+        held = self._held[worker]
+        return pb.Load(running=len(held), room_blocks=max(0, DECODER_BLOCKS - sum(held.values()) - len(held)))
+
+
+def costs_us(rig: Rig) -> Iterator[tuple[float, float]]:
+    """For each placement: its part of the `decide` that made it, and of all work since the last that did."""
+    total_ns = 0
+    while True:
+        started, choosing_ns, spent_ns = rig.turn()
+        total_ns += spent_ns
+        if started:
+            yield from [(choosing_ns / started / 1000, total_ns / started / 1000)] * started
+            total_ns = 0
+
+
+def compare(sizes: list[int], queued: int, placements: int) -> None:
+    rigs = [Rig(workers, queued) for workers in sizes]
+    sources = [costs_us(rig) for rig in rigs]
+    samples: list[list[tuple[float, float]]] = [[] for _ in rigs]
+    for _ in range(placements // 500):  # In turns, so that the machine's noise falls on all alike.
+        for source, taken in zip(sources, samples, strict=True):
+            taken += (next(source) for _ in range(500))
+    print("| Workers | Streams a decoder | Decision, p50 / p99 | With arrival, grants and end, p50 / p99 |")
+    print("|---|---|---|---|")
+    for workers, rig, taken in zip(sizes, rigs, samples, strict=True):
+        cells = [f"{p50:.0f} / {p99:.0f} µs" for p50, p99 in np.percentile(taken, [50, 99], axis=0).T]
+        print(f"| {workers:,} | {rig.streams_per_decoder:.0f} | {' | '.join(cells)} |")
+
+
+def watch_memory(workers: int, queued: int, turns: int) -> None:
+    tracemalloc.start()
+    rig = Rig(workers, queued)
+    for fifth in range(1, 6):
+        for _ in range(turns // 5):
+            rig.turn()
+        gc.collect()
+        print(f"after {fifth * (turns // 5):,} streams: {tracemalloc.get_traced_memory()[0] / 1e6:.1f} MB")
+    tracemalloc.stop()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--queued", type=int, default=100_000)
+    parser.add_argument("--placements", type=int, default=50_000, help="timed at each size")
+    parser.add_argument(
+        "--long-run", type=int, default=500_000, help="streams for the memory figure; 0: none"
+    )
+    arguments = parser.parse_args()
+    compare(arguments.workers, arguments.queued, arguments.placements)
+    if arguments.long_run:
+        watch_memory(max(arguments.workers), arguments.queued, arguments.long_run)
+
+
+if __name__ == "__main__":
+    main()
