@@ -115,7 +115,7 @@ GPU = Profile(
     repeats=5,
     batches=(16, 64),
     overload=(60, 8_000, 2_000),
-    mixed=(2_000, 300, 2_500),
+    mixed=(2_000, 250, 2_000),
     warm_batch=(36, 100),
 )
 

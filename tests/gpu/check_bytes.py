@@ -46,7 +46,7 @@ async def main():
         load = asyncio.gather(*(generate(2000, 2000) for _ in range(64)))
         await eventually(lambda: cluster.metrics()["retractions"] > before, timeout_s=90)
         with cluster.tap.recording() as records:
-            await asyncio.sleep(3)
+            await asyncio.sleep(4)
         load.cancel()
         # Some were saved before the recording began.
         offered = {record["block"] for record in records if record["event"] == "offered"}
