@@ -6,7 +6,7 @@ from typing import Any, Self, TypedDict, Unpack, cast
 
 import grpc
 
-from baton.v1.admin_pb2 import ShutdownRequest, StatusRequest, StatusResponse
+from baton.v1.admin_pb2 import DrainRequest, ScaleRequest, ShutdownRequest, StatusRequest, StatusResponse
 from baton.v1.admin_pb2_grpc import AdminServiceStub
 from baton.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, GenerateResponse, Sampling, TokenIds
 from baton.v1.inference_pb2_grpc import InferenceServiceStub
@@ -83,6 +83,16 @@ class Client:
         with _baton_errors():
             return self._admin.Status(StatusRequest(), timeout=_ADMIN_TIMEOUT_S)
 
+    def drain(self, worker: str) -> None:
+        """Asks for a worker's streams to be moved and for the worker to be replaced, without waiting."""
+        with _baton_errors():
+            self._admin.Drain(DrainRequest(worker=worker), timeout=_ADMIN_TIMEOUT_S)
+
+    def scale(self, role: str, replicas: int) -> None:
+        """Asks for a pool of this many workers, without waiting."""
+        with _baton_errors():
+            self._admin.Scale(ScaleRequest(role=role, replicas=replicas), timeout=_ADMIN_TIMEOUT_S)
+
     def shutdown(self) -> None:
         """Asks the cluster to drain and stop, without waiting for it."""
         with _baton_errors():
@@ -127,6 +137,16 @@ class AsyncClient:
         """Lists the workers."""
         with _baton_errors():
             return await self._admin.Status(StatusRequest(), timeout=_ADMIN_TIMEOUT_S)
+
+    async def drain(self, worker: str) -> None:
+        """Asks for a worker's streams to be moved and for the worker to be replaced, without waiting."""
+        with _baton_errors():
+            await self._admin.Drain(DrainRequest(worker=worker), timeout=_ADMIN_TIMEOUT_S)
+
+    async def scale(self, role: str, replicas: int) -> None:
+        """Asks for a pool of this many workers, without waiting."""
+        with _baton_errors():
+            await self._admin.Scale(ScaleRequest(role=role, replicas=replicas), timeout=_ADMIN_TIMEOUT_S)
 
     async def shutdown(self) -> None:
         """Asks the cluster to drain and stop, without waiting for it."""

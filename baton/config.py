@@ -144,6 +144,9 @@ class DecodeConfig(PoolConfig):
     max_stall_s: Real = Field(
         default=1, gt=0, description="The longest that a retracted stream waits while the store has room."
     )
+    checkpoint_tokens: Integer = Field(
+        default=256, ge=0, multiple_of=256, description="Tokens between a stream's checkpoints. 0: none."
+    )
 
 
 class StoreConfig(Section):
@@ -177,12 +180,21 @@ class RouterConfig(Section):
         return self
 
 
+class HealthConfig(Section):
+    suspect_s: Real = Field(default=7, ge=1, description="Without progress for this long, streams move on.")
+    kill_s: Real = Field(default=300, ge=1, description="Without progress for this long, it is replaced.")
+    outage_s: Real = Field(
+        default=600, ge=0, description="How long open streams wait for a pool that has no worker."
+    )
+
+
 class Config(Section):
     model: str = Field(default=TINY_MODEL, min_length=1, description="A hub id, a folder or tiny-v4.")
     prefill: PoolConfig = PoolConfig()
     decode: DecodeConfig = DecodeConfig()
     store: StoreConfig = StoreConfig()
     router: RouterConfig = RouterConfig()
+    health: HealthConfig = HealthConfig()
 
     @property
     def pools(self) -> dict[Role, PoolConfig]:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"9\n\x0eStatusResponse\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\"\x80\x01\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x13\n\x0bused_blocks\x18\x06 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x07 \x01(\r\"\x11\n\x0fShutdownRequest\"\x12\n\x10ShutdownResponse2\x8e\x01\n\x0c\x41\x64minService\x12;\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x18.baton.v1.StatusResponse\x12\x41\n\x08Shutdown\x12\x19.baton.v1.ShutdownRequest\x1a\x1a.baton.v1.ShutdownResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"9\n\x0eStatusResponse\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\"\x80\x01\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x13\n\x0bused_blocks\x18\x06 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x07 \x01(\r\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\".\n\x0cScaleRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"\x0f\n\rScaleResponse\"\x11\n\x0fShutdownRequest\"\x12\n\x10ShutdownResponse2\x82\x02\n\x0c\x41\x64minService\x12;\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x18.baton.v1.StatusResponse\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12\x38\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x17.baton.v1.ScaleResponse\x12\x41\n\x08Shutdown\x12\x19.baton.v1.ShutdownRequest\x1a\x1a.baton.v1.ShutdownResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,10 +37,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSRESPONSE']._serialized_end=108
   _globals['_WORKERSTATUS']._serialized_start=111
   _globals['_WORKERSTATUS']._serialized_end=239
-  _globals['_SHUTDOWNREQUEST']._serialized_start=241
-  _globals['_SHUTDOWNREQUEST']._serialized_end=258
-  _globals['_SHUTDOWNRESPONSE']._serialized_start=260
-  _globals['_SHUTDOWNRESPONSE']._serialized_end=278
-  _globals['_ADMINSERVICE']._serialized_start=281
-  _globals['_ADMINSERVICE']._serialized_end=423
+  _globals['_DRAINREQUEST']._serialized_start=241
+  _globals['_DRAINREQUEST']._serialized_end=271
+  _globals['_DRAINRESPONSE']._serialized_start=273
+  _globals['_DRAINRESPONSE']._serialized_end=288
+  _globals['_SCALEREQUEST']._serialized_start=290
+  _globals['_SCALEREQUEST']._serialized_end=336
+  _globals['_SCALERESPONSE']._serialized_start=338
+  _globals['_SCALERESPONSE']._serialized_end=353
+  _globals['_SHUTDOWNREQUEST']._serialized_start=355
+  _globals['_SHUTDOWNREQUEST']._serialized_end=372
+  _globals['_SHUTDOWNRESPONSE']._serialized_start=374
+  _globals['_SHUTDOWNRESPONSE']._serialized_end=392
+  _globals['_ADMINSERVICE']._serialized_start=395
+  _globals['_ADMINSERVICE']._serialized_end=653
 # @@protoc_insertion_point(module_scope)

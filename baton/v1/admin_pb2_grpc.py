@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdminServiceStub:
-    """Inspects and stops a cluster.
+    """Inspects, resizes and stops a cluster.
     """
 
     def __init__(self, channel):
@@ -40,6 +40,16 @@ class AdminServiceStub:
                 request_serializer=baton_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_admin__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/baton.v1.AdminService/Drain',
+                request_serializer=baton_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+                _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/baton.v1.AdminService/Scale',
+                request_serializer=baton_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_admin__pb2.ScaleResponse.FromString,
+                _registered_method=True)
         self.Shutdown = channel.unary_unary(
                 '/baton.v1.AdminService/Shutdown',
                 request_serializer=baton_dot_v1_dot_admin__pb2.ShutdownRequest.SerializeToString,
@@ -48,11 +58,26 @@ class AdminServiceStub:
 
 
 class AdminServiceServicer:
-    """Inspects and stops a cluster.
+    """Inspects, resizes and stops a cluster.
     """
 
     def Status(self, request, context):
         """Lists the workers as they last reported themselves.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """Asks the supervisor to move a worker's streams away, stop it and replace it. Returns at once.
+        NOT_FOUND: there is no such worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scale(self, request, context):
+        """Sets how many workers a pool should have. Those too many are drained. Returns at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -73,6 +98,16 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=baton_dot_v1_dot_admin__pb2.StatusRequest.FromString,
                     response_serializer=baton_dot_v1_dot_admin__pb2.StatusResponse.SerializeToString,
             ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=baton_dot_v1_dot_admin__pb2.DrainRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_admin__pb2.DrainResponse.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=baton_dot_v1_dot_admin__pb2.ScaleRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_admin__pb2.ScaleResponse.SerializeToString,
+            ),
             'Shutdown': grpc.unary_unary_rpc_method_handler(
                     servicer.Shutdown,
                     request_deserializer=baton_dot_v1_dot_admin__pb2.ShutdownRequest.FromString,
@@ -87,7 +122,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService:
-    """Inspects and stops a cluster.
+    """Inspects, resizes and stops a cluster.
     """
 
     @staticmethod
@@ -107,6 +142,60 @@ class AdminService:
             '/baton.v1.AdminService/Status',
             baton_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
             baton_dot_v1_dot_admin__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.AdminService/Drain',
+            baton_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+            baton_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.AdminService/Scale',
+            baton_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
+            baton_dot_v1_dot_admin__pb2.ScaleResponse.FromString,
             options,
             channel_credentials,
             insecure,

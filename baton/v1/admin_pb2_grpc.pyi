@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AdminServiceStub:
-    """Inspects and stops a cluster."""
+    """Inspects, resizes and stops a cluster."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -35,21 +35,33 @@ class AdminServiceStub:
     def __new__(cls, channel: _aio.Channel) -> AdminServiceAsyncStub: ...
     Status: _grpc.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.StatusResponse]
     """Lists the workers as they last reported themselves."""
+    Drain: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]
+    """Asks the supervisor to move a worker's streams away, stop it and replace it. Returns at once.
+    NOT_FOUND: there is no such worker.
+    """
+    Scale: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.ScaleResponse]
+    """Sets how many workers a pool should have. Those too many are drained. Returns at once."""
     Shutdown: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ShutdownRequest, _admin_pb2.ShutdownResponse]
     """Asks the supervisor to finish the running streams and stop everything. Returns at once."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
-    """Inspects and stops a cluster."""
+    """Inspects, resizes and stops a cluster."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Status: _aio.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.StatusResponse]  # type: ignore[assignment]
     """Lists the workers as they last reported themselves."""
+    Drain: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]  # type: ignore[assignment]
+    """Asks the supervisor to move a worker's streams away, stop it and replace it. Returns at once.
+    NOT_FOUND: there is no such worker.
+    """
+    Scale: _aio.UnaryUnaryMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.ScaleResponse]  # type: ignore[assignment]
+    """Sets how many workers a pool should have. Those too many are drained. Returns at once."""
     Shutdown: _aio.UnaryUnaryMultiCallable[_admin_pb2.ShutdownRequest, _admin_pb2.ShutdownResponse]  # type: ignore[assignment]
     """Asks the supervisor to finish the running streams and stop everything. Returns at once."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Inspects and stops a cluster."""
+    """Inspects, resizes and stops a cluster."""
 
     @_abc_1.abstractmethod
     def Status(
@@ -58,6 +70,24 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.StatusResponse, _abc.Awaitable[_admin_pb2.StatusResponse]]:
         """Lists the workers as they last reported themselves."""
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _admin_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.DrainResponse, _abc.Awaitable[_admin_pb2.DrainResponse]]:
+        """Asks the supervisor to move a worker's streams away, stop it and replace it. Returns at once.
+        NOT_FOUND: there is no such worker.
+        """
+
+    @_abc_1.abstractmethod
+    def Scale(
+        self,
+        request: _admin_pb2.ScaleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ScaleResponse, _abc.Awaitable[_admin_pb2.ScaleResponse]]:
+        """Sets how many workers a pool should have. Those too many are drained. Returns at once."""
 
     @_abc_1.abstractmethod
     def Shutdown(
