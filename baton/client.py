@@ -1,11 +1,13 @@
 """Python clients for a cluster's gRPC port: `Client` blocks, `AsyncClient` is for asyncio."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Self, TypedDict, Unpack, cast
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, cast
 
 import grpc
 
+from baton.attempts import Attempts
 from baton.v1.admin_pb2 import DrainRequest, ScaleRequest, ShutdownRequest, StatusRequest, StatusResponse
 from baton.v1.admin_pb2_grpc import AdminServiceStub
 from baton.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, GenerateResponse, Sampling, TokenIds
@@ -21,7 +23,15 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
+    # A router that is frozen, or whose node has vanished, closes no socket.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 8_000),
+    ("grpc.http2.ping_timeout_ms", 8_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
 )
+
+Channel = TypeVar("Channel")
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 
@@ -60,13 +70,30 @@ class BatonError(Exception):
         return self.message
 
 
-class Client:
-    """A connection to a router. Threads may share it."""
+class _Routers(Generic[Channel]):
+    """A channel to each router. Calls go to one of them until it fails."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-        self._inference = InferenceServiceStub(self._channel)
-        self._admin = AdminServiceStub(self._channel)
+    def __init__(self, addresses: str | Sequence[str], connect: Callable[..., Channel]) -> None:
+        addresses = [addresses] if isinstance(addresses, str) else addresses
+        if not addresses:
+            raise ValueError("a client needs the address of at least one router")
+        self.channels = [connect(address, _CHANNEL_OPTIONS) for address in addresses]
+        self._stubs = [(InferenceServiceStub(c), AdminServiceStub(c)) for c in cast(list[Any], self.channels)]
+        self._current = 0
+
+    def in_turn(self) -> Iterator[tuple[Any, Any]]:
+        """Their inference and admin stubs, for ever."""
+        current = self._current
+        while True:
+            yield self._stubs[current]
+            current = self._current = (current + 1) % len(self._stubs)
+
+
+class Client:
+    """A connection to a router, or to several that stand in for each other. Threads may share it."""
+
+    def __init__(self, address: str | Sequence[str] = DEFAULT_ADDRESS) -> None:
+        self._routers = _Routers(address, grpc.insecure_channel)
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
@@ -74,33 +101,30 @@ class Client:
         """Streams the answer to plain text, token ids or chat messages.
 
         The request is sent when the first message is asked for, and has `timeout` seconds to finish.
-        Closing or dropping the generator cancels it.
+        Closing or dropping the generator cancels it. If its router is lost, it goes on through the next.
         """
         return self._stream(_request(prompt, options), timeout)
 
     def status(self) -> StatusResponse:
         """Lists the workers."""
-        with _baton_errors():
-            return self._admin.Status(StatusRequest(), timeout=_ADMIN_TIMEOUT_S)
+        return self._ask("Status", StatusRequest())
 
     def drain(self, worker: str) -> None:
         """Asks for a worker's streams to be moved and for the worker to be replaced, without waiting."""
-        with _baton_errors():
-            self._admin.Drain(DrainRequest(worker=worker), timeout=_ADMIN_TIMEOUT_S)
+        self._ask("Drain", DrainRequest(worker=worker))
 
     def scale(self, role: str, replicas: int) -> None:
         """Asks for a pool of this many workers, without waiting."""
-        with _baton_errors():
-            self._admin.Scale(ScaleRequest(role=role, replicas=replicas), timeout=_ADMIN_TIMEOUT_S)
+        self._ask("Scale", ScaleRequest(role=role, replicas=replicas))
 
     def shutdown(self) -> None:
         """Asks the cluster to drain and stop, without waiting for it."""
-        with _baton_errors():
-            self._admin.Shutdown(ShutdownRequest(), timeout=_ADMIN_TIMEOUT_S)
+        self._ask("Shutdown", ShutdownRequest())
 
     def close(self) -> None:
         """Disconnects, which cancels the open streams."""
-        self._channel.close()
+        for channel in self._routers.channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -108,24 +132,40 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _ask(self, method: str, request: object) -> Any:
+        attempts = Attempts(GenerateRequest(), None, len(self._routers.channels))
+        routers = self._routers.in_turn()
+        while True:
+            _, admin = next(routers)
+            try:
+                return getattr(admin, method)(request, timeout=_ADMIN_TIMEOUT_S)
+            except grpc.RpcError as error:
+                _pause_s(attempts, error)
+
     def _stream(
         self, request: GenerateRequest, timeout_s: float | None
     ) -> Generator[GenerateResponse, None, None]:
-        call = self._inference.Generate(request, timeout=timeout_s)
-        try:
-            with _baton_errors():
-                yield from call
-        finally:
-            call.cancel()
+        attempts = Attempts(request, timeout_s, len(self._routers.channels))
+        for inference, _ in self._routers.in_turn():
+            call = inference.Generate(attempts.request, timeout=attempts.timeout_s)
+            try:
+                for response in call:
+                    attempts.received(response)
+                    yield response
+                return
+            except grpc.RpcError as error:
+                if attempts.finished:
+                    return
+                time.sleep(_pause_s(attempts, error))
+            finally:
+                call.cancel()
 
 
 class AsyncClient:
     """`Client` for asyncio. Create it inside the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
-        self._inference = InferenceServiceStub(self._channel)
-        self._admin = AdminServiceStub(self._channel)
+    def __init__(self, address: str | Sequence[str] = DEFAULT_ADDRESS) -> None:
+        self._routers = _Routers(address, grpc.aio.insecure_channel)
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
@@ -135,27 +175,24 @@ class AsyncClient:
 
     async def status(self) -> StatusResponse:
         """Lists the workers."""
-        with _baton_errors():
-            return await self._admin.Status(StatusRequest(), timeout=_ADMIN_TIMEOUT_S)
+        return await self._ask("Status", StatusRequest())
 
     async def drain(self, worker: str) -> None:
         """Asks for a worker's streams to be moved and for the worker to be replaced, without waiting."""
-        with _baton_errors():
-            await self._admin.Drain(DrainRequest(worker=worker), timeout=_ADMIN_TIMEOUT_S)
+        await self._ask("Drain", DrainRequest(worker=worker))
 
     async def scale(self, role: str, replicas: int) -> None:
         """Asks for a pool of this many workers, without waiting."""
-        with _baton_errors():
-            await self._admin.Scale(ScaleRequest(role=role, replicas=replicas), timeout=_ADMIN_TIMEOUT_S)
+        await self._ask("Scale", ScaleRequest(role=role, replicas=replicas))
 
     async def shutdown(self) -> None:
         """Asks the cluster to drain and stop, without waiting for it."""
-        with _baton_errors():
-            await self._admin.Shutdown(ShutdownRequest(), timeout=_ADMIN_TIMEOUT_S)
+        await self._ask("Shutdown", ShutdownRequest())
 
     async def close(self) -> None:
         """Disconnects, which cancels the open streams."""
-        await self._channel.close()
+        for channel in self._routers.channels:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -163,26 +200,43 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _ask(self, method: str, request: object) -> Any:
+        attempts = Attempts(GenerateRequest(), None, len(self._routers.channels))
+        routers = self._routers.in_turn()
+        while True:
+            _, admin = next(routers)
+            try:
+                return await getattr(admin, method)(request, timeout=_ADMIN_TIMEOUT_S)
+            except grpc.RpcError as error:
+                _pause_s(attempts, error)
+
     async def _stream(
         self, request: GenerateRequest, timeout_s: float | None
     ) -> AsyncGenerator[GenerateResponse, None]:
-        call = self._inference.Generate(request, timeout=timeout_s)
-        try:
-            with _baton_errors():
+        attempts = Attempts(request, timeout_s, len(self._routers.channels))
+        for inference, _ in self._routers.in_turn():
+            call = inference.Generate(attempts.request, timeout=attempts.timeout_s)
+            try:
                 async for response in call:
+                    attempts.received(response)
                     yield response
-        finally:
-            call.cancel()
+                return
+            except grpc.RpcError as error:
+                if attempts.finished:
+                    return
+                await asyncio.sleep(_pause_s(attempts, error))
+            finally:
+                call.cancel()
 
 
-@contextmanager
-def _baton_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        trailers = dict(cast(Iterable[tuple[str, str]], error.trailing_metadata() or ()))
-        retry_after_s = int(trailers[RETRY_TRAILER]) / 1000 if RETRY_TRAILER in trailers else None
+def _pause_s(attempts: Attempts, error: grpc.RpcError) -> float:
+    """How long to wait before the next router. Raises if it is not worth calling."""
+    trailers = dict(cast(Iterable[tuple[str, str]], error.trailing_metadata() or ()))
+    pushback_ms = int(trailers.get(RETRY_TRAILER, 0))
+    if (pause_s := attempts.pause_s(error.code(), final=pushback_ms < 0)) is None:
+        retry_after_s = pushback_ms / 1000 if pushback_ms > 0 else None
         raise BatonError(error.code(), error.details() or error.code().name, retry_after_s) from None
+    return pause_s
 
 
 def _request(prompt: Prompt, options: Mapping[str, Any]) -> GenerateRequest:

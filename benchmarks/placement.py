@@ -16,7 +16,8 @@ import numpy as np
 from baton.config import RouterConfig
 from baton.v1 import worker_pb2 as pb
 from deploy.simulator.costs import V4_FLASH
-from router.dispatcher import Dispatcher, Start
+from router.dispatcher import Dispatcher
+from router.orders import Start
 from router.stream import Stream
 
 FOOTPRINT = V4_FLASH.footprint(2)

@@ -10,14 +10,17 @@ run longest is retracted to the store; when a retracted one has waited its turn,
 """
 
 import enum
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvtransfer.layout import Footprint
+from kvtransfer.layout import Footprint, blocks_for
 
 # A retraction takes a few steps. Charging ahead lets it end before its blocks are needed.
 AHEAD_TOKENS = 16
+# A checkpoint is ordered this many tokens before its position, which it must not miss.
+NOTICE_TOKENS = 8
 
 
 class Stage(enum.IntEnum):
@@ -45,6 +48,8 @@ class Seat:
     # Body blocks that other seats may hold too.
     rows: Sequence[int] = ()
     stalled_since_s: float = 0
+    # The position of its next checkpoint.
+    boundary: float = math.inf
 
 
 @dataclass
@@ -53,10 +58,19 @@ class Decisions:
     restore: list[str] = field(default_factory=list)
     # To end as evicted, so that their routers place them again.
     revoke: list[str] = field(default_factory=list)
+    # Each with the position at which to take it.
+    checkpoint: list[tuple[str, int]] = field(default_factory=list)
 
 
 class DecodePolicy:
-    def __init__(self, blocks: int, max_requests: int, footprint: Footprint, max_stall_s: float) -> None:
+    def __init__(
+        self,
+        blocks: int,
+        max_requests: int,
+        footprint: Footprint,
+        max_stall_s: float,
+        checkpoint_tokens: int = 0,
+    ) -> None:
         self._spare, self._max_requests, self._footprint = blocks, max_requests, footprint
         # The other half is for saving the victims, loading the stream and its first step.
         self._turn_s = max_stall_s / 2
@@ -65,6 +79,12 @@ class DecodePolicy:
         self._stages: dict[Stage, dict[str, Seat]] = {stage: {} for stage in Stage}
         self._holders = Counter[int]()
         self._store_full_until_s = 0.0
+        self._checkpoint_tokens = checkpoint_tokens
+        self._due: list[tuple[str, int]] = []
+
+    @property
+    def retracted(self) -> int:
+        return len(self._stages[Stage.STORED])
 
     @property
     def room_blocks(self) -> int:
@@ -82,8 +102,17 @@ class DecodePolicy:
         if self._footprint.blocks(tokens) > self.room_blocks:
             return False
         self._seats[ticket] = self._stages[Stage.RESERVED][ticket] = seat
-        self._charge(seat, self._need(seat))
+        self.arrived(ticket, tokens)
         return True
+
+    def arrived(self, ticket: str, tokens: int) -> None:
+        """A stream that migrates goes on growing at its source after it is admitted."""
+        seat = self._seats[ticket]
+        seat.tokens = tokens
+        self._charge(seat, self._need(seat))
+        if self._checkpoint_tokens:  # The first comes soon, for it saves the whole prompt.
+            size = self._footprint.block_tokens
+            seat.boundary = blocks_for(tokens + NOTICE_TOKENS // 2, size) * size
 
     def allocated(self, ticket: str, rows: Sequence[int]) -> None:
         """A loading seat has these body blocks. Those that another seat holds are charged once."""
@@ -98,6 +127,10 @@ class DecodePolicy:
         if seat.stage is not Stage.RUNNING and seat.stage is not Stage.LEAVING:
             self._enter(seat, Stage.RUNNING)
         self._charge(seat, self._need(seat))
+        if seat.tokens + NOTICE_TOKENS > seat.boundary:
+            if seat.boundary + AHEAD_TOKENS < seat.max_tokens:
+                self._due.append((ticket, int(seat.boundary)))
+            seat.boundary += self._checkpoint_tokens
 
     def saved(self, ticket: str) -> None:
         seat = self._seats[ticket]
@@ -120,6 +153,8 @@ class DecodePolicy:
 
     def decide(self, now_s: float) -> Decisions:
         decisions = Decisions()
+        if self._due:
+            decisions.checkpoint, self._due = self._due, []
         stored = self._stages[Stage.STORED]
         if self._spare >= 0 and not stored:
             return decisions

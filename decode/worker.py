@@ -1,54 +1,62 @@
 """The decode worker: reads a snapshot, continues it, and takes turns in the store when the pool is full."""
 
 import time
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from baton.config import Config
 from baton.v1 import worker_pb2 as pb
+from decode.checkpoints import Checkpoints
+from decode.migration import emigrate
+from decode.orphans import Orphans
 from decode.policy import DecodePolicy
 from engine.destination import PoolDestination
+from engine.job import Job
 from engine.resident import Resident
+from engine.session import RouterSession
 from engine.source import PoolSource
-from engine.worker import Job, Worker
+from engine.worker import Worker
 from kvtransfer.errors import MoveError, StoreFullError
 from kvtransfer.move import Source, move
-from kvtransfer.peers import Peers
 
 
 class DecodeWorker(Worker):
-    def __init__(self, worker_id: str, config: Config, host: str, store_address: str | None) -> None:
-        self._store = store_address
+    def __init__(self, worker_id: str, config: Config, host: str) -> None:
         super().__init__(worker_id, "decode", config, host)
 
     async def prepare(self) -> None:
-        info = self.info
+        info, config = self.info, self.config.decode
         self._policy = DecodePolicy(
-            info.total_blocks, info.max_requests, self.footprint, self.config.decode.max_stall_s
+            info.total_blocks, info.max_requests, self.footprint, config.max_stall_s, config.checkpoint_tokens
         )
         # Body blocks are shared by Baton's names. vLLM's would cost a hash for every four tokens.
         self.engine.core.request_block_hasher = None
-        self._peers = Peers(self.ranks, self.engine.layout.row_bytes)
-        if self._store:
-            await self._peers.attach(self._store)
+        self._checkpoints, self._orphans = Checkpoints(self), Orphans()
 
     def admit(self, job: Job) -> bool:
         return self._policy.admit(job.ticket, job.start.tokens, job.start.max_tokens)
 
     async def serve(self, job: Job, resident: Resident) -> None:
-        await self._load(job, resident, job.start.source, job.start.tokens)
+        start = job.start
+        if start.predecessor:
+            await self._load(job, resident, start.source, start.tokens - 1, start.predecessor)
+            self.counters["migrations"] += 1
+            self._policy.arrived(job.ticket, resident.request.num_tokens)
+        else:
+            await self._load(job, resident, start.source, start.tokens)
         while True:
             await job.wait_for_turn()
-            resident.pause()
+            resident.pause(job)
             async with AsyncExitStack() as stored:
                 try:
                     store = await self._save(job, resident, stored)
                 except MoveError as error:
                     if self._policy.may_stay(job.ticket, time.monotonic()):
-                        resident.resume()
+                        resident.resume(job)
                         continue
                     self._evict(job, str(error))
                     return
-                resident.leave(cache_body=True)
+                resident.leave(for_good=False)
                 self.counters["retractions"] += 1
                 self._policy.saved(job.ticket)
                 self._decide()
@@ -56,11 +64,29 @@ class DecodeWorker(Worker):
                 await self._load(job, resident, store, resident.request.num_tokens - 1)
 
     def release(self, job: Job) -> None:
+        self._checkpoints.release(job)
+        self._orphans.release(job)
         self._policy.remove(job.ticket)
         self._decide()
 
-    def pin(self, ticket: str) -> AbstractAsyncContextManager[Source]:
-        raise MoveError("a decoder's snapshots leave only for its store")
+    def abandon(self, job: Job) -> None:
+        if job.start.resumable and job.has_stepped:
+            self._orphans.keep(job)
+        else:
+            job.task.cancel()
+
+    def adopt(self, command: pb.Command, session: RouterSession) -> None:
+        known = list(command.start.output_token_ids)
+        self._orphans.adopt(command.ticket, self.jobs.get(command.ticket), known, session)
+
+    @asynccontextmanager
+    async def pin(self, ticket: str, known_tokens: int) -> AsyncIterator[Source]:
+        if not (job := self.jobs.get(ticket)) or not job.resident:
+            raise MoveError("the stream is not here")
+        async with emigrate(job.resident, self.ranks, known_tokens) as source:
+            yield source
+        job.tell(pb.EVENT_KIND_LEFT)
+        job.task.cancel()
 
     def stepped(self, token_counts: dict[str, int]) -> None:
         for ticket, count in token_counts.items():
@@ -68,31 +94,40 @@ class DecodeWorker(Worker):
         self._decide()
 
     def load(self) -> pb.Load:
-        return pb.Load(room_blocks=self._policy.room_blocks)
+        return pb.Load(
+            room_blocks=self._policy.room_blocks,
+            retracted=self._policy.retracted,
+            stores=filter(None, (self.store, self.backup_store)),
+        )
 
-    async def _load(self, job: Job, resident: Resident, address: str, position: int) -> None:
-        destination = PoolDestination(resident, position, self.counters)
-        self._policy.allocated(job.ticket, await destination.allocate())
+    async def _load(
+        self, job: Job, resident: Resident, address: str, position: int, predecessor: str = ""
+    ) -> None:
+        """A predecessor is still decoding, so `position` is only how far it had come."""
+        destination = PoolDestination(resident, self.counters)
+        self._policy.allocated(job.ticket, await destination.allocate(position, tail=not predecessor))
         self._decide()
-        async with self._peers.read(address, job.ticket) as source:
+        async with self.peers.read(address, predecessor or job.ticket, resident.request.num_tokens) as source:
             await move(source, destination, self.ranks)
 
     async def _save(self, job: Job, resident: Resident, stored: AsyncExitStack) -> str:
         """Move a pausing request to the store, which keeps it until `stored` closes."""
-        if not self._store:
+        if not (store := self.store):
             raise StoreFullError("there is no store")
-        destination = await stored.enter_async_context(self._peers.write(self._store, job.ticket))
+        destination = await stored.enter_async_context(self.peers.write(store, job.ticket))
         await move(PoolSource(resident, self.ranks), destination, self.ranks)
-        return self._store
+        return store
 
     def _decide(self) -> None:
         decisions = self._policy.decide(time.monotonic())
         for ticket in decisions.retract + decisions.restore:
             self.jobs[ticket].turn.set()
+        for ticket, position in decisions.checkpoint:
+            self._checkpoints.take(self.jobs[ticket], position)
         for ticket in decisions.revoke:
             self._evict(self.jobs[ticket], "a retracted stream needs the room")
 
     def _evict(self, job: Job, reason: str) -> None:
         self.counters["evictions"] += 1
-        job.session.event(job.ticket, pb.EVENT_KIND_EVICTED, reason)
+        job.tell(pb.EVENT_KIND_EVICTED, reason)
         job.task.cancel()

@@ -23,6 +23,9 @@ from kvtransfer.memory import HostMemory, PoolMemory
 from kvtransfer.rank import LocalRank
 from kvtransfer.ranks import RankService
 
+# Begins the ids of a worker's own requests, which no metric counts.
+PROBE = "probe/"
+
 
 @dataclass
 class RankHandle(base.KVConnectorHandshakeMetadata):
@@ -82,8 +85,10 @@ class BatonConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return True
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> base.KVConnectorMetadata:
-        self.computed_tokens += scheduler_output.total_num_scheduled_tokens
         for request_id, count in scheduler_output.num_scheduled_tokens.items():
+            if request_id.startswith(PROBE):
+                continue
+            self.computed_tokens += count
             request = self.requests[request_id]
             # Once a request has output, all its tokens but the last have been computed somewhere.
             behind = request.num_tokens - 1 - request.num_computed_tokens

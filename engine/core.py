@@ -52,6 +52,8 @@ class Engine:
         self._paused: set[Request] = set()
         self._prefill_only: set[Request] = set()
         self._stopping = False
+        # Those that computed something.
+        self.steps = 0
         started = concurrent.futures.Future[None]()
         self._thread = threading.Thread(target=self._run, args=(started,), name="engine", daemon=True)
         self._thread.start()
@@ -104,8 +106,9 @@ class Engine:
 
     def pause(self, request: Request) -> None:
         """Schedule no more steps for a running request. It keeps its blocks."""
-        request.next_decode_eligible_step = NEVER
-        self._paused.add(request)
+        if not request.is_finished():
+            request.next_decode_eligible_step = NEVER
+            self._paused.add(request)
 
     def is_paused(self, request: Request) -> bool:
         return request in self._paused
@@ -131,8 +134,9 @@ class Engine:
         try:
             computed = False
             while not self._stopping:
-                self._do_chores(0 if computed else STALLED_WAIT_S if self._has_work() else None)
-                outputs, computed = self._step() if self._has_work() else ({}, False)
+                self._do_chores(0 if computed else STALLED_WAIT_S if self.has_work() else None)
+                outputs, computed = self._step() if self.has_work() else ({}, False)
+                self.steps += computed
                 self._loop.call_soon_threadsafe(self._report_step, outputs)
         except BaseException:
             logger.exception("The engine failed")
@@ -157,7 +161,7 @@ class Engine:
         try:
             self._on_step(outputs)
         except Exception:
-            logger.exception("A step's tokens were lost")
+            logger.exception("A step's tokens cannot be delivered")
             self._die()
 
     def _die(self) -> NoReturn:
@@ -174,7 +178,7 @@ class Engine:
             before = len(self._chores)
             self._chores = [chore for chore in self._chores if not chore()]
 
-    def _has_work(self) -> bool:
+    def has_work(self) -> bool:
         """Unlike vLLM's own test, false while all requests are paused."""
         return bool(
             len(self.scheduler.requests) > sum(not request.is_finished() for request in self._paused)

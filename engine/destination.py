@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 
 from vllm.v1.request import RequestStatus
 
@@ -12,23 +13,35 @@ from kvtransfer.names import copy_name
 
 
 class PoolDestination:
-    """Blocks for a snapshot at `position`. vLLM's scheduler sees the request only after the commit."""
+    """Blocks for a snapshot. vLLM's scheduler sees the request only after the commit."""
 
     peer = ""
 
-    def __init__(self, resident: Resident, position: int, counters: Counter[str]) -> None:
-        self._resident, self._position, self._counters = resident, position, counters
+    def __init__(self, resident: Resident, counters: Counter[str], prefill_only: bool = False) -> None:
+        self._resident, self._counters, self._prefill_only = resident, counters, prefill_only
         self._engine, self._request = resident.engine, resident.request
-        self._names = resident.names(position)
+        self._position: int | None = None
+        self._names: list[bytes] = []
         self._missing: dict[tuple[int, int], int] = {}
         self._body: list[Block] = []
         self._bytes = 0
 
-    async def allocate(self) -> list[int]:
-        """Returns the rows of its full body blocks, which other requests may hold too."""
-        return await self._engine.until(self._allocate)
+    async def allocate(self, position: int, tail: bool = True) -> list[int]:
+        """Take the blocks of a snapshot at `position`, or only the body of one at least that far.
+
+        What is left waits for the cursor. Returns the rows of the full body blocks, which other requests
+        may hold too.
+        """
+        self._names = self._resident.names(position)
+        if tail:
+            self._position = position
+        else:
+            position = len(self._names) * self._engine.layout.block_tokens
+        return await self._engine.until(partial(self._allocate, position, tail))
 
     async def claim(self, part: Part) -> Mapping[int, int]:
+        if part.HasField("cursor"):
+            await self._reach(part.cursor)
         rows = {}
         for position, block in enumerate(part.blocks):
             if block.name and self._names[block.index : block.index + 1] != [block.name]:
@@ -46,26 +59,34 @@ class PoolDestination:
         if self._missing or cursor.position != self._position:
             raise MoveError(f"the snapshot at {cursor.position} is not the whole one at {self._position}")
         request = self._request
-        if request.num_tokens == cursor.position:
-            request.append_output_token_ids(cursor.next_token)
         await self._resident.replay_grammar()
 
         def start() -> None:
             self._engine.pool.publish(self._body)
             request.status, request.prefill_stats = RequestStatus.WAITING, None
             request.num_computed_tokens = cursor.position
-            self._engine.run(request)
+            self._engine.run(request, self._prefill_only)
 
         self._engine.submit(start)
         self._counters["transfer_bytes"] += self._bytes
 
-    def _allocate(self) -> list[int] | None:
+    async def _reach(self, cursor: Cursor) -> None:
+        if cursor.token_ids:
+            self._request.append_output_token_ids(list(cursor.token_ids))
+        # Only a prefill worker may start behind the last token.
+        behind = self._request.num_tokens - 1 - cursor.position
+        if behind < 0 or (behind and not self._prefill_only):
+            raise MoveError(f"the snapshot at {cursor.position} is {behind} tokens behind the request")
+        if self._position is None:
+            await self.allocate(cursor.position)
+
+    def _allocate(self, position: int, tail: bool) -> list[int] | None:
         pool, layout, request_id = self._engine.pool, self._engine.layout, self._request.request_id
         wanted = [copy_name(block) for block in self._resident.body] or self._names
-        if (shared := pool.allocate(request_id, self._position, wanted)) is None:
+        if (present := pool.allocate(request_id, position, wanted, tail)) is None:
             return None
-        for number, group in enumerate(layout.groups):
-            indexes = group.live(self._position)[shared if number == layout.body_group else 0 :]
+        for number in range(len(layout.groups)) if tail else [layout.body_group]:
+            indexes = layout.groups[number].live(position)[present if number == layout.body_group else 0 :]
             for index, row in zip(indexes, pool.rows(request_id, number, indexes), strict=True):
                 self._missing[number, index] = row
         return pool.rows(request_id, layout.body_group, range(len(self._names)))

@@ -86,6 +86,15 @@ class Frontend(AsyncLLM):
                 stopped.append(output.core.request_id)
         return stopped
 
+    def replay(self, request_id: str, token_ids: list[int]) -> str:
+        """Bring a new request's text to where these tokens had brought it, and return that text."""
+        if token_ids and max(token_ids) >= self.model_config.get_vocab_size():
+            raise ValueError(f"token id {max(token_ids)} is outside the vocabulary")
+        detokenizer = self.output_processor.request_states[request_id].detokenizer
+        if detokenizer.update(token_ids, False):
+            raise ValueError("the answer has already reached a stop string")
+        return detokenizer.get_next_output_text(False, True)
+
     def fail(self, request_id: str, error: Exception) -> None:
         if state := self.output_processor.request_states.get(request_id):
             state.queue.put(error)

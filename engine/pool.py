@@ -20,25 +20,39 @@ class Pool:
         """Any thread may read this."""
         return self.total_blocks - self._blocks.get_num_free_blocks()
 
-    def allocate(self, request_id: str, position: int, names: Sequence[bytes]) -> int | None:
+    def allocate(self, request_id: str, position: int, names: Sequence[bytes], windows: bool) -> int | None:
         """Give a request the blocks of a snapshot, unwritten except for a shared prefix of `names`.
 
-        Returns the length of that prefix, or None if the blocks are not free yet. vLLM's own lookup
-        would also want the windows at the prefix's end; a snapshot brings the only ones it needs.
+        One that has only a body gets the rest. Returns how many body blocks it had or shares, or None if
+        the blocks are not free yet. vLLM's own lookup would also want the windows at the prefix's end;
+        a snapshot brings the only ones it needs.
         """
-        shared = self._find(names)
-        wanted = sum(len(group.live(position)) for group in self._layout.groups)
+        layout, managers = self._layout, self._manager.coordinator.single_type_managers
+        held = len(managers[layout.body_group].req_to_blocks.get(request_id, ()))
+        shared = [] if held else self._find(names)
+        groups = range(len(managers)) if windows else [layout.body_group]
+        wanted = sum(len(layout.groups[group].live(position)) for group in groups) - held
         if wanted - sum(block.ref_cnt > 0 for block in shared) > self._blocks.get_num_free_blocks():
             return None
-        managers = self._manager.coordinator.single_type_managers
-        hits = [shared if group == self._layout.body_group else [] for group in range(len(managers))]
-        counts = [(hit := len(blocks) * self._layout.block_tokens, position - hit) for blocks in hits]
         # Take hold of all shared blocks first, or a fresh block could be one of them.
-        for manager, blocks, count in zip(managers, hits, counts, strict=True):
-            manager.add_local_computed_blocks(request_id, blocks, *count)
-        for manager, count in zip(managers, counts, strict=True):
-            manager.allocate_external_computed_blocks(request_id, *count, record_for_zeroing=False)
-        return len(shared)
+        for group in groups:
+            if group != layout.body_group:
+                managers[group].add_local_computed_blocks(request_id, [], 0, position)
+            elif not held:
+                hit = len(shared) * layout.block_tokens
+                managers[group].add_local_computed_blocks(request_id, shared, hit, position - hit)
+        for group in groups:
+            managers[group].allocate_external_computed_blocks(
+                request_id, 0, position, record_for_zeroing=False
+            )
+        return held or len(shared)
+
+    def pin(self, rows: Iterable[int]) -> None:
+        """Keep these blocks from being reused, whatever their request does."""
+        self._blocks.touch([self._blocks.blocks[row] for row in rows])
+
+    def unpin(self, rows: Iterable[int]) -> None:
+        self._blocks.free_blocks([self._blocks.blocks[row] for row in rows])
 
     def rows(self, request_id: str, group: int, indexes: range) -> list[int]:
         table = self._manager.coordinator.single_type_managers[group].req_to_blocks[request_id]

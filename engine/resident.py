@@ -26,8 +26,11 @@ class Resident:
         self.names(self.request.num_tokens)
         # Counts the times that its blocks were freed. Written on the engine's thread.
         self.departures = 0
-        # Its body as last offered. A restore shares only these very bytes.
+        self.ended = False
+        # Its body as last offered, and `departures` at that time. A restore shares only these very bytes.
         self.body: list[Block] = []
+        self.body_departures: int | None = None
+        self._pausers: set[object] = set()
         self._grammar_replayed = not self.request.use_structured_output
 
     def names(self, position: int) -> list[bytes]:
@@ -38,18 +41,29 @@ class Resident:
         await self.replay_grammar()
         self.engine.submit(lambda: self.engine.run(self.request, prefill_only=True))
 
-    def pause(self) -> None:
+    def pause(self, pauser: object) -> None:
+        """Until every pauser has let it resume, or it leaves."""
+        self._pausers.add(pauser)
         self.engine.submit(lambda: self.engine.pause(self.request))
 
-    def resume(self) -> None:
-        self.engine.submit(lambda: None if self.request.is_finished() else self.engine.run(self.request))
+    def resume(self, pauser: object) -> None:
+        def resume() -> None:
+            if self.engine.is_paused(self.request) and not self.request.is_finished():
+                self.engine.run(self.request)
 
-    def leave(self, cache_body: bool = False) -> None:
-        """Free its blocks. With `cache_body`, those just offered can be found until they are reused."""
-        body = self.body if cache_body else []
+        self._pausers.discard(pauser)
+        if not self._pausers:
+            self.engine.submit(resume)
+
+    def leave(self, for_good: bool = True) -> None:
+        """Free its blocks. If it may return, those just offered can be found until they are reused."""
+        self._pausers.clear()
+        body, body_departures = self.body, self.body_departures
 
         def leave() -> None:
-            self.engine.pool.publish(body)
+            if not for_good and body_departures == self.departures:
+                self.engine.pool.publish(body)
+            self.ended = for_good
             self.departures += 1
             self.engine.remove(self.request)
 

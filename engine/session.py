@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from vllm.v1.engine import EngineCoreOutputs
 
-from baton.v1.worker_pb2 import EventKind, Load, Report
+from baton.v1.worker_pb2 import Event, Load, Report
 from engine import wire
 
 
@@ -13,15 +13,21 @@ class RouterSession:
     def __init__(self, index: int) -> None:
         # vLLM sorts each step's outputs by this.
         self.index = index
+        self.closed = self._writing = False
         self._report = Report()
         self._news = asyncio.Event()
+
+    @property
+    def has_news(self) -> bool:
+        """Tokens or events that the transport has not taken yet."""
+        return self._writing or bool(self._report.steps or self._report.events)
 
     def step(self, outputs: EngineCoreOutputs) -> None:
         self._report.steps.add(outputs=wire.encode_outputs(outputs))
         self._news.set()
 
-    def event(self, ticket: str, kind: EventKind.ValueType, detail: str = "") -> None:
-        self._report.events.add(ticket=ticket, kind=kind, detail=detail)
+    def event(self, event: Event) -> None:
+        self._report.events.append(event)
         self._news.set()
 
     def load_changed(self) -> None:
@@ -36,5 +42,6 @@ class RouterSession:
             report, self._report = self._report, Report()
             report.load.CopyFrom(load())
             if report.steps or report.events or report.load != told:
-                told = report.load
+                told, self._writing = report.load, True
                 await write(report)
+                self._writing = False

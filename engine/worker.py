@@ -10,11 +10,11 @@ import json
 import logging
 import os
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 
 import grpc
@@ -22,15 +22,19 @@ import grpc
 from baton.config import Config, Role
 from baton.rpc import LoopThread, internal_server
 from baton.v1 import worker_pb2 as pb
+from baton.v1.transfer_pb2 import Block, Part
 from baton.v1.transfer_pb2_grpc import add_PlaceServiceServicer_to_server
 from baton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from engine import wire
 from engine.arguments import fingerprint, worker_config
 from engine.core import Engine, StepOutputs
+from engine.job import Job
 from engine.resident import Resident
 from engine.session import RouterSession
+from engine.watchdog import Watchdog
 from kvtransfer.errors import DamagedError, MoveError
 from kvtransfer.move import Source
+from kvtransfer.peers import Peers
 from kvtransfer.place import PlaceService
 from kvtransfer.ranks import Ranks, RemoteRank
 
@@ -38,26 +42,18 @@ logger = logging.getLogger(__name__)
 
 # A hand-off passes between threads several times, and each pass can wait this long for the GIL.
 SWITCH_INTERVAL_S = 0.0005
-
-
-@dataclass(eq=False)
-class Job:
-    ticket: str
-    start: pb.Start
-    session: RouterSession
-    task: asyncio.Task[None] = field(init=False)
-    # Set by the role's policy when the job may take its next step.
-    turn: asyncio.Event = field(default_factory=asyncio.Event)
-
-    async def wait_for_turn(self) -> None:
-        await self.turn.wait()
-        self.turn.clear()
+DRAIN_POLL_S = 0.01
 
 
 class Worker(WorkerServiceServicer, ABC):
     def __init__(self, worker_id: str, role: Role, config: Config, host: str) -> None:
         sys.setswitchinterval(SWITCH_INTERVAL_S)
+        os.environ["VLLM_COMPUTE_NANS_IN_LOGITS"] = "1"
         self.config = config
+        # The addresses of its node's store and of one on another node.
+        self.store: str | None = None
+        self.backup_store: str | None = None
+        self._draining = False
         self.jobs: dict[str, Job] = {}
         self.counters = Counter[str]()
         self._sessions: dict[int, RouterSession] = {}
@@ -67,9 +63,31 @@ class Worker(WorkerServiceServicer, ABC):
         settings = fingerprint(config, vllm_config)  # Before loading the model rewrites some.
         self.engine = Engine(vllm_config, self._thread.loop, self._on_step)
         self.footprint = self.engine.layout.footprint(vllm_config.max_concurrent_batches)
+        self._watchdog = Watchdog(self.engine, config.health.suspect_s)
         self.info = self._describe(worker_id, role, settings)
         self._fingerprint = json.dumps(sorted(self.info.fingerprint.items())).encode()
         self.address = self._thread.run(self._start(host))
+
+    # For the supervisor. These block, and any thread may call them.
+
+    def use_stores(self, local: str | None, backup: str | None) -> None:
+        if local:
+            with suppress(MoveError):  # Each move will try again.
+                self._thread.run(self.peers.attach(local))
+        self.store, self.backup_store = local, backup
+
+    def drain(self, timeout_s: float) -> None:
+        """Refuse new requests, and wait for the routers to move or finish the others."""
+        self._draining = True
+        self._thread.loop.call_soon_threadsafe(self._announce_load)
+        deadline = time.monotonic() + timeout_s
+        while (
+            self.jobs or any(s.has_news for s in list(self._sessions.values()))
+        ) and time.monotonic() < deadline:
+            time.sleep(DRAIN_POLL_S)
+
+    def stalled_s(self) -> float:
+        return self._watchdog.stalled_s
 
     def close(self) -> None:
         self._thread.run(self._server.stop(None))
@@ -93,7 +111,7 @@ class Worker(WorkerServiceServicer, ABC):
         """An admitted job has ended."""
 
     @abstractmethod
-    def pin(self, ticket: str) -> AbstractAsyncContextManager[Source]:
+    def pin(self, ticket: str, known_tokens: int) -> AbstractAsyncContextManager[Source]:
         """A snapshot, for a reader in another place."""
 
     @abstractmethod
@@ -103,6 +121,13 @@ class Worker(WorkerServiceServicer, ABC):
     @abstractmethod
     def load(self) -> pb.Load:
         """The role's own fields."""
+
+    def abandon(self, job: Job) -> None:
+        """Its router is gone."""
+        job.task.cancel()
+
+    def adopt(self, command: pb.Command, session: RouterSession) -> None:
+        session.event(pb.Event(ticket=command.ticket, kind=pb.EVENT_KIND_REFUSED))
 
     # The rest.
 
@@ -119,35 +144,39 @@ class Worker(WorkerServiceServicer, ABC):
                     self._obey(command, session)
         finally:
             sender.cancel()
+            session.closed = True
             del self._sessions[session.index]
             for job in self.jobs.values():
                 if job.session is session:
-                    job.task.cancel()
+                    self.abandon(job)
 
     def _obey(self, command: pb.Command, session: RouterSession) -> None:
         if not command.HasField("start"):
-            if job := self.jobs.get(command.ticket):
+            if (job := self.jobs.get(command.ticket)) and job.session in (session, None):
+                job.final |= command.final
                 job.task.cancel()
+        elif command.start.adopt:
+            self.adopt(command, session)
         elif command.ticket not in self.jobs:
             job = Job(command.ticket, command.start, session)
-            if not self.admit(job):
-                session.event(job.ticket, pb.EVENT_KIND_REFUSED)
+            if self._draining or not self.admit(job):
+                job.tell(pb.EVENT_KIND_REFUSED)
                 return
-            session.event(job.ticket, pb.EVENT_KIND_GRANTED)
+            job.tell(pb.EVENT_KIND_GRANTED)
             self.jobs[job.ticket] = job
-            job.task = asyncio.create_task(self._run(job))
+            job.task = asyncio.create_task(self._run(job, session.index))
             job.task.add_done_callback(partial(self._ended, job))
 
-    async def _run(self, job: Job) -> None:
-        resident = await asyncio.to_thread(self._make_resident, job)
+    async def _run(self, job: Job, session_index: int) -> None:
+        resident = job.resident = await asyncio.to_thread(self._make_resident, job, session_index)
         try:
             await self.serve(job, resident)
         finally:
             resident.leave()
 
-    def _make_resident(self, job: Job) -> Resident:
+    def _make_resident(self, job: Job, session_index: int) -> Resident:
         request = wire.decode_request(job.start.request)
-        request.request_id, request.client_index = job.ticket, job.session.index
+        request.request_id, request.client_index = job.ticket, session_index
         if job.start.output_token_ids or job.start.source:  # The first prefill has reported them.
             request.sampling_params.prompt_logprobs = None
             request.sampling_params.prompt_logprob_token_ids = None
@@ -160,19 +189,24 @@ class Worker(WorkerServiceServicer, ABC):
             expected = isinstance(error, MoveError)
             logger.warning("Request %s failed: %r", job.ticket, error, exc_info=None if expected else error)
             self.counters["damaged_moves"] += isinstance(error, DamagedError)
-            job.session.event(job.ticket, pb.EVENT_KIND_FAILED, str(error))
+            job.tell(pb.EVENT_KIND_FAILED, str(error))
+            if not expected:
+                self._watchdog.doubt()
         self._announce_load()
 
     def _on_step(self, outputs: StepOutputs) -> None:
+        if any(output.num_nans_in_logits for step in outputs.values() for output in step.outputs):
+            raise FloatingPointError("the logits hold NaN")
         token_counts = {}
         for index, step in outputs.items():
             if session := self._sessions.get(index):
                 session.step(step)
             for output in step.outputs:
                 if (job := self.jobs.get(output.request_id)) and output.finished:
+                    job.final = job.session is not None
                     job.task.cancel()
                 elif job:
-                    token_counts[job.ticket] = len(output.new_token_ids)
+                    token_counts[job.ticket], job.has_stepped = len(output.new_token_ids), True
         self.stepped(token_counts)
         self._announce_load()
 
@@ -185,6 +219,11 @@ class Worker(WorkerServiceServicer, ABC):
         self.counters["recomputed_tokens"] = self.engine.connector.recomputed_tokens
         load = self.load()
         load.running, load.used_blocks = len(self.jobs), self.engine.pool.used_blocks
+        load.beat = self._watchdog.beats
+        if self._watchdog.stalled_s:
+            load.state = pb.WORKER_STATE_SUSPECT
+        elif self._draining:
+            load.state = pb.WORKER_STATE_DRAINING
         load.counters.update(self.counters)
         return load
 
@@ -210,10 +249,20 @@ class Worker(WorkerServiceServicer, ABC):
             batch_tokens=engine.scheduler.max_num_scheduled_tokens,
         )
 
+    async def _warm_up(self) -> None:
+        """A kernel that compiles under load freezes every stream."""
+        await self._watchdog.probe(max(1, min(self.info.batch_tokens, self.info.max_tokens - 2)))
+        await self.ranks.checksum(Part(blocks=[Block()]))
+
     async def _start(self, host: str) -> str:
         handles = self.engine.connector.ranks
         self.ranks = Ranks([RemoteRank(h.rank) if isinstance(h.rank, str) else h.rank for h in handles])
+        self.peers = Peers(self.ranks, self.engine.layout.row_bytes)
         await self.prepare()
+        await self._warm_up()
+        self._watching = asyncio.create_task(
+            self._watchdog.watch(lambda: bool(self.jobs), self._announce_load)
+        )
         self._server, address = internal_server(host)
         add_WorkerServiceServicer_to_server(self, self._server)
         add_PlaceServiceServicer_to_server(PlaceService(handles[0].region, self.pin), self._server)

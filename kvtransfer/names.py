@@ -1,4 +1,4 @@
-"""Names of body blocks."""
+"""Names of body blocks and checkpoints."""
 
 import hashlib
 from array import array
@@ -29,6 +29,11 @@ class BodyNames:
 def copy_name(block: Block) -> bytes:
     """Names these very bytes, among the copies of a body block."""
     return block.name + block.checksum.to_bytes(8, "little")
+
+
+def checkpoint_name(ticket: str) -> str:
+    """In a store, where the ticket alone names a retracted snapshot."""
+    return f"{ticket}/checkpoint"
 
 
 def _digest(data: bytes) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from baton.rpc import internal_channel
-from baton.v1.transfer_pb2 import Region, WatchRequest
+from baton.v1.transfer_pb2 import ReadRequest, Region, WatchRequest, WriteRequest
 from baton.v1.transfer_pb2_grpc import PlaceServiceStub, StoreServiceStub
 from kvtransfer.errors import MoveError
 from kvtransfer.rank import Rank
@@ -40,22 +40,26 @@ class Peers:
             pass
 
     @asynccontextmanager
-    async def read(self, address: str, snapshot: str) -> AsyncIterator[RemoteSource]:
+    async def read(self, address: str, snapshot: str, known_tokens: int = 0) -> AsyncIterator[RemoteSource]:
         """A snapshot that the place at `address` keeps pinned until the context ends."""
         async with self._use(address) as (peer, region):
             call = peer.place.Read()
+            request = ReadRequest(snapshot=snapshot, boot_id=region.boot_id, known_tokens=known_tokens)
             try:
-                yield RemoteSource(call, region.boot_id, snapshot)
+                yield RemoteSource(call, request)
             finally:
                 call.cancel()
 
     @asynccontextmanager
-    async def write(self, address: str, snapshot: str) -> AsyncIterator[StoreDestination]:
-        """Room in this node's store. It keeps the snapshot until the context ends."""
+    async def write(
+        self, address: str, snapshot: str, checkpoint: bool = False
+    ) -> AsyncIterator[StoreDestination]:
+        """Room in this node's store. Unless it is a checkpoint, the snapshot ends with the context."""
         async with self._use(address) as (peer, region):
             call = peer.store.Write()
+            heading = WriteRequest(snapshot=snapshot, row_bytes=self._row_bytes, checkpoint=checkpoint)
             try:
-                yield StoreDestination(call, region.boot_id, snapshot, self._row_bytes)
+                yield StoreDestination(call, region.boot_id, heading)
             finally:
                 call.cancel()
 

@@ -8,13 +8,16 @@ import grpc
 
 from baton.v1.transfer_pb2 import Part, ReadRequest, Region, WatchRequest
 from baton.v1.transfer_pb2_grpc import PlaceServiceServicer
-from kvtransfer.errors import MoveError
+from kvtransfer.errors import DamagedError, MoveError
 from kvtransfer.move import Source
 from kvtransfer.status import status_from_error
 
+# From a snapshot's name and how many tokens its reader has. Only a whole read ends it without error.
+Pin = Callable[[str, int], AbstractAsyncContextManager[Source]]
+
 
 class PlaceService(PlaceServiceServicer):
-    def __init__(self, region: Region, pin: Callable[[str], AbstractAsyncContextManager[Source]]) -> None:
+    def __init__(self, region: Region, pin: Pin) -> None:
         self._region, self._pin = region, pin
 
     async def Watch(  # type: ignore[override]
@@ -32,8 +35,14 @@ class PlaceService(PlaceServiceServicer):
         async with status_from_error(context):
             if request.boot_id != self._region.boot_id:
                 raise MoveError("this place has restarted")
-            async with self._pin(request.snapshot) as source:
+            async with self._pin(request.snapshot, request.known_tokens) as source:
                 async for part in source.parts():
                     await context.write(part)
-                verdict = await context.read()
-                await (source.reject() if verdict and verdict.damaged else source.confirm())
+                    if not part.ahead and not part.HasField("cursor"):
+                        continue
+                    if not isinstance(answer := await context.read(), ReadRequest):
+                        raise MoveError("the reader has gone")
+                    if answer.damaged:
+                        await source.reject()
+                        raise DamagedError("the reader found damage")
+                await source.confirm()

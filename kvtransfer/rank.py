@@ -33,9 +33,10 @@ class Rank(Protocol):
 
 
 class LocalRank:
-    def __init__(self, memory: PoolMemory, layout: Layout) -> None:
+    def __init__(self, memory: PoolMemory, layout: Layout, agent: Agent | None = None) -> None:
+        """`agent`, if given, has the memory registered."""
         self._memory, self._layout = memory, layout
-        self._agent = Agent(memory.address, memory.size_bytes, memory.gpu)
+        self._agent = agent or Agent(memory.address, memory.size_bytes, memory.gpu)
         self._threads = ThreadPoolExecutor(MAX_THREADS, "rank", initializer=memory.enter_thread)
         self._remote: dict[str, Region] = {}
         # Between a GPU and its own host, a plain copy is over ten times as fast as UCX.

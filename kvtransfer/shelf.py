@@ -1,15 +1,22 @@
 """Which of a store's rows hold what. Free + cached + held = all rows."""
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
-from baton.v1.transfer_pb2 import Block
+from baton.v1.transfer_pb2 import Block, Part
 from kvtransfer.errors import StoreFullError
 from kvtransfer.names import copy_name
 
+# A checkpoint that has not been renewed for this long may have lost its stream.
+STALE_S = 60
+
 
 class Shelf:
-    """Body blocks are shared between snapshots, and stay cached until their rows are needed."""
+    """Body blocks are shared between snapshots, and stay cached until their rows are needed.
+
+    Checkpoints yield, oldest first: all of them to a retracted stream, the stale ones to a new checkpoint.
+    """
 
     def __init__(self, rows: int) -> None:
         self._free = list(reversed(range(rows)))
@@ -17,13 +24,42 @@ class Shelf:
         self._cached = OrderedDict[int, None]()  # Least recently used first.
         self._row_of: dict[bytes, int] = {}
         self._name_of: dict[int, bytes] = {}
+        self._checkpoints: dict[str, tuple[float, Part]] = {}  # Oldest first.
 
     @property
     def held_rows(self) -> int:
         return len(self._holders)
 
-    def claim(self, blocks: Sequence[Block]) -> tuple[list[int], dict[int, int]]:
-        """Hold a row for each block, or for none. Returns them, and by position those to fill."""
+    def claim(
+        self, blocks: Sequence[Block], checkpoint_s: float = math.inf
+    ) -> tuple[list[int], dict[int, int]]:
+        """Hold a row for each block, or for none. Returns them, and by position those to fill.
+
+        For a checkpoint, give the time.
+        """
+        while True:
+            try:
+                return self._claim(blocks)
+            except StoreFullError:
+                oldest = next(iter(self._checkpoints), None)
+                if oldest is None or self._checkpoints[oldest][0] > checkpoint_s - STALE_S:
+                    raise
+                self.drop(oldest)
+
+    def keep(self, name: str, snapshot: Part, now_s: float) -> None:
+        """Hold these filled rows as a checkpoint, in place of any with that name."""
+        self.hold(block.row for block in snapshot.blocks)
+        self.drop(name)
+        self._checkpoints[name] = (now_s, snapshot)
+
+    def checkpoint(self, name: str) -> Part | None:
+        return self._checkpoints[name][1] if name in self._checkpoints else None
+
+    def drop(self, name: str) -> None:
+        if kept := self._checkpoints.pop(name, None):
+            self.release([block.row for block in kept[1].blocks])
+
+    def _claim(self, blocks: Sequence[Block]) -> tuple[list[int], dict[int, int]]:
         known = [self._row_of.get(copy_name(block)) for block in blocks]
         found = [row for row in known if row is not None]
         spare = len(self._free) + len(self._cached) - sum(row in self._cached for row in found)

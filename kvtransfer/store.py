@@ -1,17 +1,20 @@
 """A node's store: snapshots in shared host memory, in a process that outlives the engines.
 
-It only keeps the books. Workers of its node map its memory and copy for themselves; other nodes
-read through its NIXL agent. Checksums travel with the blocks and are checked when they re-enter a
-pool, which covers the way in, the stay and the way out.
+Workers of its node map its memory and copy for themselves; other nodes read through its NIXL agent.
+Checksums travel with the blocks and are checked when they re-enter a pool, which covers the way in,
+the stay and the way out.
 """
 
+import math
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
+from typing import Any
 
 import grpc
 
 from baton.rpc import LoopThread, internal_server
-from baton.v1.transfer_pb2 import Claim, Part, WriteRequest
+from baton.v1.transfer_pb2 import Ack, Claim, Cursor, DropRequest, FetchRequest, Part, WriteRequest
 from baton.v1.transfer_pb2_grpc import (
     StoreServiceServicer,
     add_PlaceServiceServicer_to_server,
@@ -20,28 +23,44 @@ from baton.v1.transfer_pb2_grpc import (
 from kvtransfer.agent import Agent
 from kvtransfer.arena import create_arena, node_id
 from kvtransfer.errors import MoveError
+from kvtransfer.layout import Group, Layout
+from kvtransfer.memory import HostMemory
+from kvtransfer.move import move
+from kvtransfer.peers import Peers
 from kvtransfer.place import PlaceService
+from kvtransfer.rank import LocalRank
 from kvtransfer.shelf import Shelf
 from kvtransfer.status import status_from_error
 
+Context = grpc.aio.ServicerContext[Any, Any]
+
 
 class _Stored:
-    """A snapshot on the shelf, as the source of a move."""
+    """A hold on a snapshot's rows, as either side of a move."""
 
     peer = ""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self.shelf = shelf
-        self.part = Part()
-        self.rows: list[int] = []
+    def __init__(self, shelf: Shelf, name: str, checkpoint: bool = False, part: Part | None = None) -> None:
+        self._shelf, self._name, self._checkpoint = shelf, name, checkpoint
+        self.part = part or Part()
+        self._rows = [block.row for block in self.part.blocks]
+        shelf.hold(self._rows)
 
-    def extend(self, part: Part) -> dict[int, int]:
-        rows, fresh = self.shelf.claim(part.blocks)
-        for block, row in zip(part.blocks, rows, strict=True):
-            block.row = row
+    def close(self) -> None:
+        self._shelf.release(self._rows)
+
+    async def claim(self, part: Part) -> dict[int, int]:
+        rows, fresh = self._shelf.claim(part.blocks, time.monotonic() if self._checkpoint else math.inf)
         self.part.MergeFrom(part)
-        self.rows += rows
+        for block, row in zip(self.part.blocks[len(self._rows) :], rows, strict=True):
+            block.row = row
+        self._rows += rows
         return fresh
+
+    async def commit(self, cursor: Cursor) -> None:
+        self._shelf.publish(self.part.blocks)
+        if self._checkpoint:
+            self._shelf.keep(self._name, self.part, time.monotonic())
 
     async def parts(self) -> AsyncIterator[Part]:
         yield self.part
@@ -50,7 +69,8 @@ class _Stored:
         """A reader's hold cannot lapse."""
 
     async def reject(self) -> None:
-        self.shelf.forget(self.rows)
+        self._shelf.forget(self._rows)
+        self._shelf.drop(self._name)
 
 
 class Store(StoreServiceServicer):
@@ -59,8 +79,9 @@ class Store(StoreServiceServicer):
         self._agent = Agent(self._arena.ctypes.data, size_bytes)
         self._agent.region.path, self._agent.region.node = path, node_id()
         # Rows are as large as the workers' blocks, which the first of them tells us.
-        self._shelves: dict[int, Shelf] = {}
-        self._snapshots: dict[str, _Stored] = {}
+        self._row_bytes, self._shelf = 0, Shelf(0)
+        self._reader: tuple[LocalRank, Peers] | None = None
+        self._retracted: dict[str, Part] = {}
         self._thread = LoopThread("store")
         self.address = self._thread.run(self._start(host))
 
@@ -71,39 +92,56 @@ class Store(StoreServiceServicer):
         await self._server.start()
         return address
 
-    async def Write(  # type: ignore[override]
-        self, requests: AsyncIterator[WriteRequest], context: grpc.aio.ServicerContext[WriteRequest, Claim]
-    ) -> None:
-        name, stored = "", None
-        try:
-            async with status_from_error(context):
-                async for request in requests:
-                    name, stored = request.snapshot, stored or _Stored(self._shelf(request.row_bytes))
+    async def Write(self, requests: object, context: Context) -> None:  # type: ignore[override]
+        if not isinstance(request := await context.read(), WriteRequest):
+            return
+        name = request.snapshot
+        async with status_from_error(context):
+            stored = self._receive(name, request.row_bytes, request.checkpoint)
+            try:
+                while isinstance(request, WriteRequest):
                     if request.HasField("commit"):
-                        stored.shelf.publish(stored.part.blocks)
-                        self._snapshots[name] = stored
-                    await context.write(Claim(rows=stored.extend(request.part)))
-        finally:
-            if stored:
-                stored.shelf.release(stored.rows)
-                if self._snapshots.get(name) is stored:  # Else a newer one has taken its name.
-                    del self._snapshots[name]
+                        await stored.commit(stored.part.cursor)
+                        if not request.checkpoint:
+                            self._retracted[name] = stored.part
+                    await context.write(Claim(rows=await stored.claim(request.part)))
+                    request = await context.read()
+            finally:
+                stored.close()
+                if self._retracted.get(name) is stored.part:  # Else a newer one has taken its name.
+                    del self._retracted[name]
+
+    async def Fetch(self, request: FetchRequest, context: Context) -> Ack:
+        async with status_from_error(context):
+            with closing(self._receive(request.snapshot, request.row_bytes, checkpoint=True)) as stored:
+                rank, peers = self._reader = self._reader or self._make_reader(request)
+                async with peers.read(request.source, request.snapshot) as source:
+                    await move(source, stored, rank)
+        return Ack()
+
+    async def Drop(self, request: DropRequest, context: Context) -> Ack:
+        self._shelf.drop(request.snapshot)
+        return Ack()
 
     @asynccontextmanager
-    async def _pin(self, name: str) -> AsyncIterator[_Stored]:
-        if (stored := self._snapshots.get(name)) is None:
+    async def _pin(self, name: str, known_tokens: int) -> AsyncIterator[_Stored]:
+        if (part := self._retracted.get(name) or self._shelf.checkpoint(name)) is None:
             raise MoveError("the store has no such snapshot")
-        stored.shelf.hold(stored.rows)
-        try:
+        with closing(_Stored(self._shelf, name, part=part)) as stored:
             yield stored
-        finally:
-            stored.shelf.release(stored.rows)
 
-    def _shelf(self, row_bytes: int) -> Shelf:
-        if not self._shelves:
-            self._shelves[row_bytes] = Shelf(self._arena.nbytes // row_bytes)
-        if row_bytes not in self._shelves:
-            raise MoveError(
-                f"the store holds blocks of {next(iter(self._shelves)):,} bytes, not {row_bytes:,}"
-            )
-        return self._shelves[row_bytes]
+    def _receive(self, name: str, row_bytes: int, checkpoint: bool) -> _Stored:
+        if not self._row_bytes:
+            self._row_bytes, self._shelf = row_bytes, Shelf(self._arena.nbytes // row_bytes)
+        if row_bytes != self._row_bytes:
+            raise MoveError(f"the store holds blocks of {self._row_bytes:,} bytes, not {row_bytes:,}")
+        return _Stored(self._shelf, name, checkpoint)
+
+    def _make_reader(self, request: FetchRequest) -> tuple[LocalRank, Peers]:
+        size = request.row_bytes
+        layout = Layout(
+            size, tuple(Group(g.block_tokens, g.reach_tokens, g.width_bytes) for g in request.groups)
+        )
+        rows = self._arena[: self._arena.nbytes // size * size].reshape(-1, size)
+        rank = LocalRank(HostMemory(rows), layout, self._agent)
+        return rank, Peers(rank, size)

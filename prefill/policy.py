@@ -37,8 +37,8 @@ class PrefillPolicy:
         left = [self._left[ticket] for ticket in self._started if self._left[ticket]]
         return self._batch_tokens // 2 if len(left) > 1 and max(left) > LONG_STEPS * self._batch_tokens else 0
 
-    def add(self, ticket: str, tokens: int) -> None:
-        self._waiting[ticket] = self._left[ticket] = tokens
+    def add(self, ticket: str, tokens: int, checkpointed: int = 0) -> None:
+        self._waiting[ticket], self._left[ticket] = tokens, max(1, tokens - checkpointed)
 
     def computed(self, ticket: str, tokens: int) -> None:
         self._left[ticket] = max(0, self._started[ticket] - tokens)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import secrets
+import sys
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,13 +17,15 @@ from baton.v1 import worker_pb2 as pb
 from engine import wire
 from engine.arguments import frontend_config
 from engine.frontend import Frontend, Output, split_step
-from router.dispatcher import Cancel, Dispatcher, Fail, Start
+from router.dispatcher import TICK_S, Dispatcher
 from router.errors import QueueFullError, UnavailableError
 from router.link import Link
+from router.links import Links
+from router.orders import Cancel, Fail, Start
+from router.resume import Resumable, resumable
 from router.stream import Stage, Stream
 
 MAX_TENANT_BYTES = 128
-READER_CHECK_S = 0.25
 
 # Whose request this is. A front door sets it, since vLLM's request path has no such field.
 tenant = ContextVar("tenant", default="")
@@ -33,6 +36,7 @@ class _Client:
     stream: Stream
     request_id: str
     frames: list[bytes]
+    resumable: bool
     unread: object | None = None
     unread_since_s: float = 0
 
@@ -41,15 +45,18 @@ class Cluster:
     def __init__(self, config: Config) -> None:
         self._config = config.router
         self.frontend = Frontend(frontend_config(config), self)
-        self.dispatcher = Dispatcher[Output](config.router)
-        self.links: dict[str, Link] = {}
+        self.dispatcher = Dispatcher[Output](config.router, health=config.health)
+        self.links = Links(self._on_join, self._on_report, self._on_loss)
+        self.key = b""
         self.closed_because: str | None = "the cluster is starting"
         self.refusals = 0
         self._by_request: dict[str, _Client] = {}
         self._by_stream: dict[Stream, _Client] = {}
         self._suspended: set[Stream] = set()
         self._stream_ids = map(f"{secrets.token_hex(6)}-{{}}".format, itertools.count())
-        self._tasks: list[asyncio.Task[None]] = []
+        self._max_tokens, self._has_served = sys.maxsize, False
+        # By lost worker, the tickets to cancel if it comes back.
+        self._left_behind: dict[str, list[str]] = {}
 
     @property
     def streams(self) -> int:
@@ -61,26 +68,33 @@ class Cluster:
         lacking = self.dispatcher.placement.lacks()
         return self.closed_because or (lacking and f"no {lacking} worker is alive")
 
-    async def connect(self, addresses: list[str]) -> None:
-        links = [Link(address) for address in addresses]
-        await asyncio.gather(*(link.open() for link in links))
-        for link in links:
-            _check_alike(links[0].info, link.info)
-        for link in links:
-            self._join(link)
-            self._tasks.append(asyncio.create_task(self._follow(link)))
-        self._tasks.append(asyncio.create_task(self._watch_readers()))
-        # A stream may have to be prefilled again at any length, so the prefill pool limits it too.
-        self.frontend.model_config.max_model_len = min(link.info.max_tokens for link in links)
+    def state_of(self, worker: str) -> str:
+        if not (member := self.dispatcher.placement.members.get(worker)):
+            return "dead"
+        return "suspect" if member.is_suspect else "ready" if member.is_ready else "draining"
+
+    async def connect(self, addresses: list[str], key: bytes) -> None:
+        """`key` signs resume tokens. Raises if any worker is out of reach or unlike the others."""
+        self.key = key
+        await self.links.connect(addresses)
+        self._ticking = asyncio.create_task(self._keep_time())
         self.closed_because = None
 
-    def fail_all(self, reason: str) -> None:
+    def follow(self, addresses: list[str]) -> None:
+        self.links.follow(addresses)
+
+    def fail_all(self, reason: str, resumable: bool) -> None:
+        if resumable:  # The decoders keep the streams of a router that goes without a word.
+            self.links.close()
         for client in list(self._by_stream.values()):
-            self.frontend.fail(client.request_id, UnavailableError(reason))
+            self.frontend.fail(client.request_id, UnavailableError(reason, final=not resumable))
 
     # The backend of vLLM's front end.
 
     def check_admission(self, count: int) -> None:
+        call = resumable.get()
+        if call and call.claim and call.claim.is_admitted and self._has_served and not self.closed_because:
+            return
         if problem := self.problem:
             raise UnavailableError(problem)
         if len(tenant.get().encode()) > MAX_TENANT_BYTES:
@@ -97,8 +111,9 @@ class Cluster:
         sampling = request.sampling_params = request.sampling_params.clone()
         if sampling.extra_args:
             raise VLLMValidationError(f"not supported: {', '.join(sampling.extra_args)!r:.200}")
+        call = resumable.get()
         if sampling.seed is None:  # Noise depends on seed and position, so any worker continues alike.
-            sampling.seed = secrets.randbits(63)
+            sampling.seed = call.claim.seed if call and call.claim else secrets.randbits(63)
         prompt_tokens = len(request.prompt_token_ids)
         max_tokens = min(prompt_tokens + sampling.max_tokens, self.frontend.model_config.max_model_len)
         sampling.max_tokens = max_tokens - prompt_tokens
@@ -112,9 +127,16 @@ class Cluster:
         )
         if stream.tenant or request.cache_salt:
             request.cache_salt = json.dumps([stream.tenant, request.cache_salt])
-        client = _Client(stream, request.request_id, wire.encode_request(request))
+        client = _Client(stream, request.request_id, wire.encode_request(request), call is not None)
+        if call:
+            call.stream, call.seed = stream, sampling.seed
+        if call and call.claim:
+            self._replay(client, call)
+            stream.admitted = call.claim.is_admitted
+            self.dispatcher.adopt(stream, call.claim.decoder, call.claim.ticket)
+        else:
+            self.dispatcher.submit(stream)
         self._by_request[client.request_id] = self._by_stream[stream] = client
-        self.dispatcher.submit(stream)
         self._act()
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
@@ -123,59 +145,91 @@ class Cluster:
 
     # Workers.
 
-    def _join(self, link: Link) -> None:
-        self.links[link.info.id] = link
+    def _on_join(self, link: Link) -> None:
         self.dispatcher.placement.join(link.info, link.load)
+        # A stream may have to be prefilled again at any length, so the prefill pool limits it too.
+        self._max_tokens = min(self._max_tokens, link.info.max_tokens)
+        self.frontend.model_config.max_model_len = self._max_tokens
+        self._has_served |= not self.dispatcher.placement.lacks()
+        for ticket in self._left_behind.pop(link.info.id, ()):
+            link.send(ticket)
+        self._act()
 
-    async def _follow(self, link: Link) -> None:
-        while True:
-            await link.run(self._on_report)
-            self.dispatcher.worker_lost(link.info.id)
-            self._act()
-            link = await link.reopened()
-            self._join(link)
-            self._act()
+    def _on_loss(self, link: Link) -> None:
+        worker = link.info.id
+        self._left_behind = {
+            known: tickets for known, tickets in self._left_behind.items() if known in self.links
+        }
+        self._left_behind[worker] = []
+        self.dispatcher.worker_lost(worker)
+        self._act()
 
     def _on_report(self, link: Link, report: pb.Report) -> None:
-        worker = link.info.id
+        worker, dispatcher = link.info.id, self.dispatcher
         for step in report.steps:
             deliveries = []
             for output in split_step(wire.decode_outputs(step.outputs)):
                 core = output.core
-                for stream, delivery in self.dispatcher.output(
+                deliveries += dispatcher.output(
                     worker, core.request_id, core.new_token_ids, core.finished, output
-                ):
-                    client = self._by_stream[stream]
-                    delivery.core.request_id = client.request_id
-                    deliveries.append(delivery)
-                    if delivery.core.finished:
-                        self._forget(client)
-            self._end(self.frontend.deliver(deliveries))
+                )
+            self._deliver(deliveries)
         for event in report.events:
-            self.dispatcher.event(worker, event)
-        self.dispatcher.placement.report(worker, report.load)
+            self._deliver(dispatcher.event(worker, event))
+        dispatcher.placement.report(worker, report.load)
         self._act()
+
+    def _deliver(self, deliveries: list[tuple[Stream, Output]]) -> None:
+        for stream, output in deliveries:
+            client = self._by_stream[stream]
+            output.core.request_id = client.request_id
+            if output.core.finished:
+                self._forget(client)
+        self._end(self.frontend.deliver(output for _, output in deliveries))
 
     def _act(self) -> None:
         for order in self.dispatcher.decide(time.monotonic()):
             match order:
-                case Start(worker, ticket, stream, source) if stream.stage is not Stage.ENDED:
-                    start = pb.Start(
-                        request=self._by_stream[stream].frames,
-                        output_token_ids=stream.output,
-                        tokens=stream.tokens,
-                        max_tokens=stream.max_tokens,
-                        source=source and self.links[source].address,
-                    )
-                    self.links[worker].send(ticket, start)
-                case Cancel(worker, ticket) if self.links[worker].alive:
-                    self.links[worker].send(ticket)
+                case Start(worker, ticket, stream) if stream.stage is not Stage.ENDED:
+                    self.links[worker].send(ticket, self._describe(order))
+                case Cancel(worker, ticket, final) if self.links[worker].alive:
+                    self.links[worker].send(ticket, final=final)
+                case Cancel(worker, ticket):  # If it was only out of reach, it would keep an orphan.
+                    self._left_behind.get(worker, []).append(ticket)
                 case Fail(stream, reason):
                     client = self._by_stream[stream]
                     self._forget(client)
-                    self.frontend.fail(client.request_id, UnavailableError(reason))
+                    self.frontend.fail(client.request_id, UnavailableError(reason, final=True))
+
+    def _describe(self, order: Start) -> pb.Start:
+        stream, client = order.stream, self._by_stream[order.stream]
+        return pb.Start(
+            request=() if order.adopt else client.frames,
+            output_token_ids=stream.output,
+            tokens=stream.tokens,
+            max_tokens=stream.max_tokens,
+            source=order.source and self.links[order.source].address,
+            predecessor=order.predecessor,
+            checkpoint=stream.checkpoint,
+            resumable=client.resumable,
+            adopt=order.adopt,
+        )
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            self.dispatcher.tick()
+            self._check_readers()
+            self._act()
 
     # Clients.
+
+    def _replay(self, client: _Client, call: Resumable) -> None:
+        stream = client.stream
+        if stream.tokens + len(call.token_ids) >= stream.max_tokens:
+            raise VLLMValidationError("resume.token_ids leaves nothing of the answer to come")
+        call.text = self.frontend.replay(client.request_id, call.token_ids)
+        stream.output.extend(call.token_ids)
 
     def _end(self, request_ids: list[str]) -> None:
         for client in filter(None, map(self._by_request.get, request_ids)):
@@ -186,25 +240,16 @@ class Cluster:
         del self._by_request[client.request_id], self._by_stream[client.stream]
         self._suspended.discard(client.stream)
 
-    async def _watch_readers(self) -> None:
+    def _check_readers(self) -> None:
         """Take a stream off its workers while its client leaves tokens unread."""
-        while True:
-            await asyncio.sleep(READER_CHECK_S)
-            now_s = time.monotonic()
-            for stream in [*self.dispatcher.placed.values(), *self._suspended]:
-                client = self._by_stream[stream]
-                if (unread := self.frontend.unread(client.request_id)) is not client.unread or not unread:
-                    client.unread, client.unread_since_s = unread, now_s
-                    if stream in self._suspended:
-                        self._suspended.remove(stream)
-                        self.dispatcher.submit(stream)
-                elif now_s - client.unread_since_s > self._config.slow_reader_s:
-                    self._suspended.add(stream)
-                    self.dispatcher.suspend(stream)
-            self._act()
-
-
-def _check_alike(one: pb.WorkerInfo, other: pb.WorkerInfo) -> None:
-    for name in sorted({*one.fingerprint, *other.fingerprint}):  # Settings sort before their effects.
-        if (ours := one.fingerprint.get(name)) != (theirs := other.fingerprint.get(name)):
-            raise ValueError(f"{one.id} and {other.id} differ in {name}: {ours} and {theirs}")
+        now_s = time.monotonic()
+        for stream in [*self.dispatcher.placed.values(), *self._suspended]:
+            client = self._by_stream[stream]
+            if (unread := self.frontend.unread(client.request_id)) is not client.unread or not unread:
+                client.unread, client.unread_since_s = unread, now_s
+                if stream in self._suspended:
+                    self._suspended.remove(stream)
+                    self.dispatcher.submit(stream)
+            elif now_s - client.unread_since_s > self._config.slow_reader_s:
+                self._suspended.add(stream)
+                self.dispatcher.suspend(stream)

@@ -1,65 +1,65 @@
-"""The life of every stream in a router. No I/O, no clock: events in, orders out.
+"""The life of every stream in a router. No I/O, no clock: events and ticks in, orders out.
 
 1. A stream waits in the queue until a prefill worker can start it and a decoder seems to have room.
 2. The decoder is asked. Its grant admits the stream; a refusal puts it back in its place.
 3. The prefill worker computes the tokens and samples one. The decoder reads the snapshot meanwhile.
-4. The decoder produces the rest.
+4. The decoder produces the rest, unless the stream migrates.
 5. If a placement fails at any point, the stream is queued again, ahead of new ones, with the tokens
-   that its client has. The next placement has a new ticket, so nothing from the last one gets through.
+   that its client has and its last checkpoint. The next placement has a new ticket, so nothing from
+   the last one gets through.
+6. After two failures in a row it may be their cause, so it is on trial: it shares no worker with
+   another that is.
 
-A stream fails for two reasons only: a role has no worker left, or `MAX_FAILURES` placements failed in a row.
+A stream fails for two reasons only: a role has had no worker for `outage_s`, or `MAX_FAILURES`
+placements failed in a row.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
-from baton.config import RouterConfig
+from baton.config import HealthConfig, RouterConfig
 from baton.v1 import worker_pb2 as pb
 from router.forecast import Forecast
-from router.placement import Placement
+from router.migration import Migrations
+from router.orders import Cancel, Fail, Order, Start
+from router.placement import Member, Placement
 from router.queue import LANES, FairQueue
-from router.stream import Stage, Stream
+from router.stream import TRIAL_FAILURES, Stage, Stream
 
 Payload = TypeVar("Payload")
 
+# Time is counted in ticks, so that a router which was itself frozen blames nobody.
+TICK_S = 0.25
 MAX_FAILURES = 5
+# A placement has not failed "in a row" if it came this far.
+SOUND_TOKENS = 16
 MAX_RETRY_S = 60
 # The time between two starts is averaged over about this many.
 PACE_STARTS = 256
 
 
-class Start(NamedTuple):
-    worker: str
-    ticket: str
-    stream: Stream
-    # For a decoder: the prefill worker to read from.
-    source: str = ""
-
-
-class Cancel(NamedTuple):
-    worker: str
-    ticket: str
-
-
-class Fail(NamedTuple):
-    stream: Stream
-    reason: str
-
-
-Order = Start | Cancel | Fail
-
-
 class Dispatcher(Generic[Payload]):
     """Report events, then call `decide` and carry out its orders before reporting more."""
 
-    def __init__(self, config: RouterConfig, forecast: Forecast | None = None) -> None:
+    def __init__(
+        self, config: RouterConfig, forecast: Forecast | None = None, health: HealthConfig | None = None
+    ) -> None:
+        health = health or HealthConfig()
         self._forecast = forecast or Forecast()
         self.placement = Placement(self._forecast)
         self.queue = FairQueue(config)
         self.placed: dict[str, Stream] = {}
         self._orders: list[Order] = []
+        self.migrations = Migrations(self.placement, self._orders)
         self._starts, self._last_start_s, self._pace_s = 0, -math.inf, 0.0
+        self._tick = self._outage_ticks = 0
+        self._suspect_ticks = math.ceil(health.suspect_s / TICK_S)
+        self._max_outage_ticks = health.outage_s / TICK_S
+        # Sets in a repeatable order. Those that wait for their `due_tick`: to be queued, or to have moved.
+        self._resting: dict[Stream, None] = {}
+        self._moving: dict[Stream, None] = {}
+        self._on_trial: dict[Stream, None] = {}
 
     # From clients.
 
@@ -76,6 +76,20 @@ class Dispatcher(Generic[Payload]):
         stream.stage = Stage.QUEUED
         self.queue.push(stream, self.placement.is_long(stream))
 
+    def adopt(self, stream: Stream, decoder: str, ticket: str) -> None:
+        """Continue a stream that another router had placed: where it is, if its decoder still has it."""
+        if not (member := self.placement.members.get(decoder)):
+            self.submit(stream)
+            return
+        stream.checkpoint = pb.Checkpoint(ticket=ticket, stores=member.load.stores)
+        if ticket in self.placed or ticket in self.migrations.by_ticket:  # Its client has called twice.
+            self.submit(stream)
+            return
+        stream.stage, stream.ticket, stream.decoder = Stage.DECODING, ticket, decoder
+        self.placed[ticket] = stream
+        self.placement.bind(decoder, stream)
+        self._orders.append(Start(decoder, ticket, stream, adopt=True))
+
     def end(self, stream: Stream) -> None:
         """The stream has finished, or its client has gone."""
         self._withdraw(stream, Stage.ENDED)
@@ -90,85 +104,145 @@ class Dispatcher(Generic[Payload]):
     # From workers.
 
     def worker_lost(self, worker: str) -> None:
-        for stream in self.placement.leave(worker):
-            if worker == stream.prefiller and stream.stage is Stage.DECODING:
-                stream.prefiller = ""  # The decoder has the snapshot, or will say that it has not.
-            else:
-                self._retry(stream, f"{worker} was lost")
+        member = self.placement.leave(worker)
+        for stream in list(member.streams):
+            self._take_off(member, stream, f"{worker} was lost")
 
-    def event(self, worker: str, event: pb.Event) -> None:
-        if (stream := self.placed.get(event.ticket)) is None:
+    def event(self, worker: str, event: pb.Event) -> list[tuple[Stream, Payload]]:
+        """Returns what to deliver now, in order."""
+        migration = self.migrations.by_ticket.get(event.ticket)
+        if (stream := migration.stream if migration else self.placed.get(event.ticket)) is None:
             if event.kind == pb.EVENT_KIND_GRANTED:  # Nobody else would give this room back.
                 self._orders.append(Cancel(worker, event.ticket))
-            return
-        if event.kind == pb.EVENT_KIND_GRANTED:
+        elif event.kind == pb.EVENT_KIND_GRANTED:
             self.placement.acknowledged(worker, stream)
             if stream.stage is Stage.RESERVING:
                 stream.admitted = True
                 self._prefill(stream)
+        elif event.kind == pb.EVENT_KIND_CHECKPOINTED:
+            stream.checkpoint = pb.Checkpoint()  # A copy, which does not keep the whole report alive.
+            stream.checkpoint.CopyFrom(event.checkpoint)
+        elif migration:
+            self.migrations.abort(stream, self._tick)
         elif event.kind == pb.EVENT_KIND_FAILED:
-            self._retry(stream, f"{worker}: {event.detail}")
+            self._retry(stream, f"{worker}: {event.detail}", moving=True)
+        elif event.kind == pb.EVENT_KIND_LEFT and (migration := self.migrations.complete(stream)):
+            self.placement.unbind(stream.decoder, stream)
+            self.placed[migration.ticket] = self.placed.pop(stream.ticket)
+            stream.ticket, stream.decoder, stream.early = migration.ticket, migration.decoder, migration.early
+            self._await_step(stream)
+            return self._deliver_early(stream)
         else:
             self._withdraw(stream, Stage.QUEUED)
             self.submit(stream)
+        return []
 
     def output(
         self, worker: str, ticket: str, token_ids: Sequence[int], finished: bool, payload: Payload
     ) -> list[tuple[Stream, Payload]]:
         """Returns what to deliver now, in order."""
         if (stream := self.placed.get(ticket)) is None:
+            if migration := self.migrations.by_ticket.get(ticket):
+                migration.early.append((worker, ticket, token_ids, finished, payload))
             return []
         if worker == stream.decoder:
             if stream.stage is not Stage.DECODING:
                 stream.early.append((worker, ticket, token_ids, finished, payload))
                 return []
-            stream.failures = 0
-            if stream.prefiller:  # It has let go by itself.
-                self.placement.unbind(stream.prefiller, stream)
-                stream.prefiller = ""
+            if not stream.has_stepped:
+                self._stepped(stream)
+            if stream.failures and len(stream.output) >= stream.sound_at:
+                stream.failures = 0
+                self._on_trial.pop(stream, None)
         elif stream.stage is not Stage.PREFILLING:
             return []
-        stream.stage = Stage.DECODING
+        else:
+            stream.stage = Stage.DECODING
+            self._await_step(stream)
         stream.output.extend(token_ids)
         deliveries = [(stream, payload)]
         if finished:
             self.end(stream)
         elif stream.early:
-            early, stream.early = stream.early, []
-            deliveries += [delivery for output in early for delivery in self.output(*output)]
+            deliveries += self._deliver_early(stream)
         return deliveries
 
+    # From the clock.
+
+    def tick(self) -> None:
+        """Every `TICK_S`."""
+        self._tick += 1
+        self._outage_ticks = self._outage_ticks + 1 if self.placement.lacks() else 0
+        for member in self.placement.suspects(self._suspect_ticks):
+            if self.placement.ready[member.info.role]:  # Otherwise it is their best hope.
+                for stream in list(member.streams):
+                    # Every sound engine may freeze over the same new kernel. Only a death ends a stream.
+                    if stream.failures < MAX_FAILURES - 1:
+                        self._take_off(member, stream, f"{member.info.id} made no progress")
+        for stream in [stream for stream in self._moving if stream.due_tick <= self._tick]:
+            if self.placement.members[stream.decoder].is_suspect:
+                self._await_step(stream)
+            else:
+                self._retry(stream, "its cache did not arrive in time", moving=True)
+        for migration in list(self.migrations.by_stream.values()):
+            if self._tick - migration.started_tick > self._suspect_ticks:
+                self.migrations.abort(migration.stream, self._tick)
+        for stream in [stream for stream in self._resting if stream.due_tick <= self._tick]:
+            del self._resting[stream]
+            self.submit(stream)
+        self.migrations.spread(self._tick)
+
     def decide(self, now_s: float) -> list[Order]:
+        # A stream that must leave its decoder comes before all that wait.
+        spared = self.migrations.drain(self._tick) if self.placement.draining else 0
         if self.queue:
-            self._dispatch(now_s)
-        orders, self._orders = self._orders, []
+            self._dispatch(now_s, spared)
+        orders = self._orders.copy()
+        self._orders.clear()
         return orders
 
-    def _dispatch(self, now_s: float) -> None:
-        lanes, spared, lacking = list(LANES), 0, self.placement.lacks()
+    # Placing.
+
+    def _dispatch(self, now_s: float, spared: int) -> None:
+        lanes, lacking = list(LANES), self.placement.lacks()
         while first := self.queue.first(lanes):
             stream, long = first
-            if lacking:
+            if lacking and self._outage_ticks >= self._max_outage_ticks:
                 self._fail(stream, f"no {lacking} worker is alive")
-            elif not (prefiller := self.placement.prefiller(long)):
-                lanes.remove(long)
-            elif not stream.needs_decoder:
-                self._place(stream, prefiller, "", now_s)
-            elif decoder := self.placement.decoder(stream, spared):
+                continue
+            shunned = self._shunned_by(stream) if stream.failures else ()
+            prefiller, decoder = self.placement.prefiller(long, shunned), None
+            if prefiller:
+                decoder = self.placement.decoder(stream, spared, shunned) if stream.needs_decoder else ""
+            if prefiller and decoder is not None:
                 self._place(stream, prefiller, decoder, now_s)
+            elif stream.shuns:
+                stream.shuns = ""
+            elif shunned:
+                self._withdraw(stream, Stage.RESTING)
+                self._rest(stream, 1)
             else:
-                # Let the roomiest decoder drain for it, or smaller streams could pass it for ever.
                 lanes.remove(long)
-                spared += 1
+                # Let the roomiest decoder drain for it, or smaller streams could pass it for ever.
+                spared += bool(prefiller)
+
+    def _shunned_by(self, stream: Stream) -> set[str]:
+        others = self._on_trial if stream.on_trial else ()
+        return {
+            stream.shuns,
+            *(worker for other in others for worker in (other.prefiller, other.decoder)),
+        } - {""}
 
     def _place(self, stream: Stream, prefiller: str, decoder: str, now_s: float) -> None:
-        self.queue.remove(stream, charge=not stream.epoch)
-        if not stream.epoch:
+        is_new = not stream.epoch and not stream.admitted
+        self.queue.remove(stream, charge=is_new)
+        if is_new:
             self._pace_s, self._last_start_s = self._pace_with(stream, now_s), now_s
             self._starts += 1
-        stream.epoch += 1
-        stream.ticket, stream.prefiller, stream.decoder = f"{stream.id}.{stream.epoch}", prefiller, decoder
+        stream.ticket, stream.prefiller, stream.decoder = stream.next_ticket(), prefiller, decoder
         self.placed[stream.ticket] = stream
+        if stream.on_trial:
+            self._on_trial[stream] = None
         self.placement.bind(prefiller, stream)
         if decoder:
             self.placement.bind(decoder, stream)
@@ -181,28 +255,80 @@ class Dispatcher(Generic[Payload]):
         stream.stage = Stage.PREFILLING
         self._orders.append(Start(stream.prefiller, stream.ticket, stream))
 
-    def _withdraw(self, stream: Stream, stage: Stage) -> None:
-        if stream.stage is Stage.QUEUED:
-            self.queue.remove(stream)
-        elif self.placed.pop(stream.ticket, None):
-            for worker in filter(None, (stream.prefiller, stream.decoder)):
-                self.placement.unbind(worker, stream)
-                self._orders.append(Cancel(worker, stream.ticket))
-        stream.stage, stream.prefiller, stream.decoder, stream.early = stage, "", "", []
+    def _await_step(self, stream: Stream) -> None:
+        """Its decoder has all it needs. A hung engine is suspect first, so running out blames the move."""
+        stream.has_stepped = False
+        stream.due_tick = self._tick + ((self._suspect_ticks + 6) << stream.failures)
+        self._moving[stream] = None
 
-    def _retry(self, stream: Stream, reason: str) -> None:
-        stream.failures += 1
-        if stream.failures >= MAX_FAILURES:
-            self._fail(stream, f"{MAX_FAILURES} placements failed in a row; the last: {reason}")
-        else:
-            self._withdraw(stream, Stage.QUEUED)
-            self.submit(stream)
+    def _stepped(self, stream: Stream) -> None:
+        stream.has_stepped, stream.due_tick = True, 0
+        self._moving.pop(stream, None)
+        if stream.prefiller:  # It has let go by itself.
+            self.placement.unbind(stream.prefiller, stream)
+            stream.prefiller = ""
 
-    def _fail(self, stream: Stream, reason: str) -> None:
-        self._withdraw(stream, Stage.ENDED)
-        self._orders.append(Fail(stream, reason))
+    def _deliver_early(self, stream: Stream) -> list[tuple[Stream, Payload]]:
+        early, stream.early = stream.early, []
+        return [delivery for output in early for delivery in self.output(*output)]
 
     def _pace_with(self, stream: Stream, now_s: float) -> float:
         """The mean time between starts, if this stream started now. Time with an empty queue is left out."""
         waited_s = now_s - max(self._last_start_s, stream.arrival_s)
         return self._pace_s + (waited_s - self._pace_s) / min(self._starts + 1, PACE_STARTS)
+
+    # Taking back.
+
+    def _take_off(self, member: Member, stream: Stream, reason: str) -> None:
+        worker = member.info.id
+        if worker not in (stream.prefiller, stream.decoder):
+            self.migrations.abort(stream, self._tick)
+        elif worker == stream.prefiller and stream.stage is Stage.DECODING:
+            # The decoder has the snapshot, or will say that it has not, or will run out of time.
+            self.placement.unbind(worker, stream)
+            self._orders.append(Cancel(worker, stream.ticket))
+            stream.prefiller = ""
+        elif stream in member.asked:  # It never got there.
+            self._withdraw(stream, Stage.QUEUED)
+            self.submit(stream)
+        else:
+            self._retry(stream, reason)
+
+    def _withdraw(self, stream: Stream, stage: Stage) -> None:
+        if stream.stage is Stage.QUEUED:
+            self.queue.remove(stream)
+        elif stream.stage is Stage.RESTING:
+            del self._resting[stream]
+        elif self.placed.get(stream.ticket) is stream:
+            del self.placed[stream.ticket]
+            self.migrations.abort(stream, self._tick)
+            self._moving.pop(stream, None)
+            self._on_trial.pop(stream, None)
+            for worker in filter(None, (stream.prefiller, stream.decoder)):
+                self.placement.unbind(worker, stream)
+                self._orders.append(Cancel(worker, stream.ticket, final=stage is Stage.ENDED))
+        stream.stage, stream.prefiller, stream.decoder, stream.early = stage, "", "", []
+        stream.has_stepped = False
+
+    def _retry(self, stream: Stream, reason: str, moving: bool = False) -> None:
+        stream.failures += 1
+        stream.sound_at = len(stream.output) + SOUND_TOKENS
+        # Either end of a move may be at fault, or the way between them.
+        stream.shuns = (stream.decoder, stream.prefiller)[stream.failures % 2] if moving else ""
+        if stream.failures >= MAX_FAILURES:
+            self._fail(stream, f"{MAX_FAILURES} placements failed in a row; the last: {reason}")
+        elif stream.on_trial:
+            stream.checkpoint = None  # That may be the cause.
+            self._withdraw(stream, Stage.RESTING)
+            self._rest(stream, 1 << 2 * (stream.failures - TRIAL_FAILURES))
+        else:
+            self._withdraw(stream, Stage.QUEUED)
+            self.submit(stream)
+
+    def _rest(self, stream: Stream, ticks: int) -> None:
+        stream.due_tick = self._tick + ticks
+        self._resting[stream] = None
+
+    def _fail(self, stream: Stream, reason: str) -> None:
+        self._withdraw(stream, Stage.ENDED)
+        self._orders.append(Fail(stream, reason))

@@ -6,8 +6,10 @@ from vllm.exceptions import GracefulHTTPError
 
 
 class UnavailableError(GracefulHTTPError):
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, final: bool = False) -> None:
+        """If `final`, no other router would do better."""
         super().__init__(message, HTTPStatus.SERVICE_UNAVAILABLE)
+        self.final = final
 
 
 class QueueFullError(GracefulHTTPError):

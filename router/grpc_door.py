@@ -17,7 +17,8 @@ from baton.client import RETRY_TRAILER
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceServiceServicer
 from router.cluster import Cluster, tenant
-from router.errors import QueueFullError
+from router.errors import QueueFullError, UnavailableError
+from router.resume import Resumable, Tokens, resumable
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ class InferenceService(InferenceServiceServicer):
                 return
             if isinstance(error, QueueFullError):
                 context.set_trailing_metadata([(RETRY_TRAILER, str(error.retry_after_s * 1000))])
+            elif isinstance(error, UnavailableError) and error.final:
+                context.set_trailing_metadata([(RETRY_TRAILER, "-1")])
             reply = create_error_response(error).error
             if reply.code not in _CODES:
                 logger.exception("Generate failed")
@@ -60,6 +63,16 @@ class InferenceService(InferenceServiceServicer):
 
     async def _generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
         tenant.set(request.tenant)
+        resume, call = pb.Resume(), Resumable()
+        resume.CopyFrom(request.resume)
+        is_resumed = request.HasField("resume")
+        request.ClearField("resume")
+        if not self._cluster.key:
+            raise UnavailableError("the cluster is starting")
+        tokens = Tokens(self._cluster.key, request.SerializeToString(deterministic=True))
+        if is_resumed:
+            call.claim, call.token_ids = tokens.read(resume.token), list(resume.token_ids)
+        resumable.set(call)
         self._cluster.check_admission(1)  # Before the work of tokenizing.
         given = {
             field.name: list(value) if field.is_repeated else value
@@ -67,7 +80,7 @@ class InferenceService(InferenceServiceServicer):
         }
         prompt = await self._render(request)
         self._frontend.check_prompt(prompt)
-        usage = pb.Usage(prompt_tokens=len(prompt["prompt_token_ids"]))
+        usage = pb.Usage(prompt_tokens=len(prompt["prompt_token_ids"]), completion_tokens=len(call.token_ids))
         max_tokens = get_max_tokens(
             self._frontend.model_config.max_model_len,
             given.get("max_tokens"),
@@ -85,7 +98,13 @@ class InferenceService(InferenceServiceServicer):
         async with aclosing(outputs):
             async for output in outputs:
                 usage.completion_tokens += len(output.outputs[0].token_ids)
-                for response in _responses(output, usage):
+                responses = _responses(output, usage)
+                if resume.HasField("text_chars"):
+                    responses[0].text = call.text[resume.text_chars :] + responses[0].text
+                    resume.ClearField("text_chars")
+                if not responses[0].finish_reason:
+                    responses[0].resume_token = tokens.news(call)
+                for response in responses:
                     yield response
 
     async def _render(self, request: pb.GenerateRequest) -> dict[str, Any]:

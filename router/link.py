@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 
 import grpc
 
@@ -12,8 +11,6 @@ from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerServiceStub
 
 logger = logging.getLogger(__name__)
-
-REOPEN_S = 1
 
 
 class Link:
@@ -32,26 +29,18 @@ class Link:
         except grpc.aio.AioRpcError as error:
             await self.close()
             raise ConnectionError(f"cannot reach the worker at {self.address}: {error.details()}") from None
-        assert isinstance(hello, pb.Report)
+        if not isinstance(hello, pb.Report):
+            await self.close()
+            raise ConnectionError(f"the worker at {self.address} is stopping")
         self.info, self.load = hello.info, hello.load
 
-    async def reopened(self) -> "Link":
-        """A new link to the same worker, once it answers again. It may only have been out of reach."""
-        while True:
-            await asyncio.sleep(REOPEN_S)
-            with suppress(ConnectionError):
-                await (link := Link(self.address)).open()
-                if link.info == self.info:
-                    return link
-                await link.close()
-
-    def send(self, ticket: str, start: pb.Start | None = None) -> None:
+    def send(self, ticket: str, start: pb.Start | None = None, final: bool = False) -> None:
         """Start a ticket or cancel it. What gathers during one write leaves in the next."""
-        self._commands.commands.add(ticket=ticket, start=start)
+        self._commands.commands.add(ticket=ticket, start=start, final=final)
         self._news.set()
 
     async def run(self, on_report: Callable[["Link", pb.Report], None]) -> None:
-        """Returns when the worker is lost. Ending the call ends all that it was doing for us."""
+        """Returns when the worker is lost."""
         writer = asyncio.create_task(self._write())
         try:
             while isinstance(report := await self._call.read(), pb.Report):

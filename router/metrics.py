@@ -10,6 +10,9 @@ from router.cluster import Cluster
 TOTALS = {
     "retractions": "Streams moved from a decoder's pool to its store.",
     "migrations": "Streams moved from one decoder to another.",
+    "checkpoints": "Checkpoints that reached a store.",
+    "skipped_checkpoints": "Checkpoints, or copies of one to another node, that were given up.",
+    "recoveries": "Prefills that started from a checkpoint.",
     "evictions": "Streams whose cache was dropped because neither pool nor store had room.",
     "recomputed_tokens": "Tokens computed again for a stream that had already produced output.",
     "transfer_bytes": "Cache bytes that reached a pool and passed their checksums.",
@@ -24,9 +27,8 @@ class ClusterCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         cluster, links = self._cluster, self._cluster.links.values()
         for name, meaning in TOTALS.items():
-            yield CounterMetricFamily(
-                f"baton_{name}", meaning, sum(link.load.counters[name] for link in links)
-            )
+            value = cluster.links.retired[name] + sum(link.load.counters[name] for link in links)
+            yield CounterMetricFamily(f"baton_{name}", meaning, value)
         yield CounterMetricFamily("baton_refusals", "Requests refused by a full queue.", cluster.refusals)
         yield GaugeMetricFamily("baton_streams", "Open streams, waiting ones included.", cluster.streams)
         yield GaugeMetricFamily("baton_queued_requests", "Waiting streams.", len(cluster.dispatcher.queue))
@@ -43,7 +45,7 @@ class ClusterCollector(Collector):
         for link in links:
             worker = [link.info.id, link.info.role]
             computed.add_metric(worker, link.load.counters["computed_tokens"])
-            up.add_metric(worker, link.alive)
+            up.add_metric(worker, cluster.state_of(link.info.id) in ("ready", "draining"))
             if link.alive:
                 running.add_metric(worker, link.load.running)
                 used.add_metric(worker, link.load.used_blocks)

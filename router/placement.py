@@ -6,11 +6,12 @@ only a decoder's grant admits a stream, so routers need no lock and cannot overb
 
 import math
 from collections import Counter
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from sortedcontainers import SortedList
 
-from baton.v1.worker_pb2 import Load, WorkerInfo
+from baton.v1.worker_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_SUSPECT, Load, WorkerInfo
 from kvtransfer.layout import Footprint
 from prefill.policy import LONG_STEPS
 from router.forecast import Forecast
@@ -31,6 +32,10 @@ class Member:
     asked: dict[Stream, int] = field(default_factory=dict)
     # A decoder's room beyond its streams' growth, as last forecast. It holds until one of them ends.
     headroom_blocks: float = math.inf
+    silent_ticks: int = 0
+    # It has been silent for too long, or says so itself.
+    is_suspect: bool = False
+    is_ready: bool = False
 
     @property
     def has_seat(self) -> bool:
@@ -54,6 +59,13 @@ class _Ranking:
         if entry := self._entries.pop(worker, None):
             self.order.remove(entry)
 
+    def best(self, skipped: int, shunned: Collection[str]) -> tuple[float, str]:
+        """After the first `skipped`. Its score is infinite if there is none."""
+        for index in range(skipped, len(self.order)):
+            if (entry := self.order[index])[1] not in shunned:
+                return entry
+        return math.inf, ""
+
 
 class Placement:
     def __init__(self, forecast: Forecast) -> None:
@@ -64,6 +76,10 @@ class Placement:
         self._rooms = _Ranking()
         self._changed: dict[str, None] = {}
         self._roles = Counter[str]()
+        # By role, the workers that take new streams.
+        self.ready = Counter[str]()
+        # The decoders whose streams must migrate.
+        self.draining: dict[str, None] = {}
         self._footprint = Footprint(1, 0)
         self._long_tokens = 0
 
@@ -72,36 +88,45 @@ class Placement:
         return "prefill" if not self._roles["prefill"] else "decode" if not self._roles["decode"] else None
 
     def is_long(self, stream: Stream) -> bool:
-        return stream.tokens > self._long_tokens
+        return stream.prefill_tokens > self._long_tokens
 
     def join(self, info: WorkerInfo, load: Load) -> None:
         self.members[info.id] = Member(info, load)
-        self._changed[info.id] = None
+        self.report(info.id, load)
         self._roles[info.role] += 1
         if info.role == "decode":
             self._footprint = Footprint(info.block_tokens, info.window_blocks)
         else:
             self._long_tokens = LONG_STEPS * info.batch_tokens
 
-    def leave(self, worker: str) -> list[Stream]:
-        """Returns the streams that were there."""
+    def leave(self, worker: str) -> Member:
         self._changed.pop(worker, None)
-        for ranking in (*self._waits, self._rooms):
-            ranking.discard(worker)
         member = self.members.pop(worker)
+        self._judge(member, suspect=True)
         self._roles[member.info.role] -= 1
-        return list(member.streams)
+        return member
+
+    def suspects(self, max_silent_ticks: int) -> Iterator[Member]:
+        """Call it once a tick."""
+        for member in self.members.values():
+            member.silent_ticks += 1
+            if member.silent_ticks > max_silent_ticks:
+                self._judge(member, suspect=True)
+        return (member for member in self.members.values() if member.is_suspect)
 
     def report(self, worker: str, load: Load) -> None:
         member = self.members[worker]
         if load.running < member.load.running or load.room_blocks > member.load.room_blocks:
             member.headroom_blocks = math.inf
-        member.load = load
+        member.load, member.silent_ticks = load, 0
+        if load.state or not member.is_ready:
+            self._judge(member, suspect=load.state == WORKER_STATE_SUSPECT)
         self._changed[worker] = None
 
     def bind(self, worker: str, stream: Stream) -> None:
         member = self.members[worker]
-        member.streams[stream], member.asked[stream] = None, stream.tokens
+        member.streams[stream] = None
+        member.asked[stream] = stream.tokens if member.info.role == "decode" else stream.prefill_tokens
         member.headroom_blocks -= self._footprint.blocks(stream.tokens)
         self._changed[worker] = None
 
@@ -115,20 +140,20 @@ class Placement:
             member.headroom_blocks = math.inf
             self.acknowledged(worker, stream)
 
-    def prefiller(self, long: bool) -> str | None:
+    def prefiller(self, long: bool, shunned: Collection[str] = ()) -> str | None:
         """The one with the shortest wait, if it can start the prompt within a few steps."""
         self._refresh()
-        order = self._waits[long].order
-        return order[0][1] if order and order[0][0] < BACKLOG_STEPS else None
+        steps, worker = self._waits[long].best(0, shunned)
+        return worker if steps < BACKLOG_STEPS else None
 
-    def decoder(self, stream: Stream, spared: int) -> str | None:
+    def decoder(self, stream: Stream, spared: int, shunned: Collection[str] = ()) -> str | None:
         """The one with the most room after the first `spared`, if the stream fits there as all grow.
 
         Only the decoder on top is forecast. If the stream does not fit, that one sinks in the ranking.
         """
-        blocks, order = self._footprint.blocks(stream.tokens), self._rooms.order
+        blocks = self._footprint.blocks(stream.tokens)
         self._refresh()
-        while len(order) > spared and blocks <= -(top := order[spared])[0]:
+        while blocks <= -(top := self._rooms.best(spared, shunned))[0]:
             member = self.members[worker := top[1]]
             member.headroom_blocks = self._room(member) - self._growth(member, stream)
             self._changed[worker] = None
@@ -137,9 +162,24 @@ class Placement:
             self._refresh()
         return None
 
+    def _judge(self, member: Member, suspect: bool) -> None:
+        worker, role = member.info.id, member.info.role
+        draining = not suspect and member.load.state == WORKER_STATE_DRAINING
+        ready = not suspect and not draining
+        self.ready[role] += ready - member.is_ready
+        member.is_suspect, member.is_ready = suspect, ready
+        if draining and role == "decode":
+            self.draining[worker] = None
+        else:
+            self.draining.pop(worker, None)
+        if not ready:
+            for ranking in (*self._waits, self._rooms):
+                ranking.discard(worker)
+
     def _refresh(self) -> None:
         for worker in self._changed:
-            member = self.members[worker]
+            if not (member := self.members[worker]).is_ready:
+                continue
             if member.info.role == "decode":
                 self._rooms.set(worker, -min(self._room(member), member.headroom_blocks))
             else:

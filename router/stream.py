@@ -5,6 +5,10 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
+from baton.v1.worker_pb2 import Checkpoint
+
+TRIAL_FAILURES = 2
+
 
 class Stage(enum.Enum):
     QUEUED = enum.auto()
@@ -15,6 +19,8 @@ class Stage(enum.Enum):
     DECODING = enum.auto()
     # Its client is not reading, so no worker holds it.
     SUSPENDED = enum.auto()
+    # It is on trial, and waits outside the queue.
+    RESTING = enum.auto()
     ENDED = enum.auto()
 
 
@@ -39,8 +45,28 @@ class Stream:
     decoder: str = ""
     # The decoder's outputs that overtook the prefill worker's token.
     early: list[Any] = field(default_factory=list)
-    # Placements that failed since a decoder last produced a token.
+    # Its present decoder has produced a token.
+    has_stepped: bool = False
+    checkpoint: Checkpoint | None = None
+    # Placements that failed in a row, the length of output that ends the row, and a worker to try without.
     failures: int = 0
+    sound_at: int = 0
+    shuns: str = ""
+    # When what it waits for is due: the end of a rest, its decoder's first token, or another migration.
+    due_tick: int = 0
+
+    def next_ticket(self) -> str:
+        self.epoch += 1
+        return f"{self.id}.{self.epoch}"
+
+    @property
+    def on_trial(self) -> bool:
+        return self.failures >= TRIAL_FAILURES
+
+    @property
+    def prefill_tokens(self) -> int:
+        """What a prefill worker would have to compute."""
+        return max(1, self.tokens - self.checkpoint.position) if self.checkpoint else self.tokens
 
     @property
     def tokens(self) -> int:

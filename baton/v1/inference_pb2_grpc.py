@@ -51,7 +51,8 @@ class InferenceServiceServicer:
 
         INVALID_ARGUMENT: the request can never be served; the message names the cause.
         RESOURCE_EXHAUSTED: the queue is full; the trailer grpc-retry-pushback-ms says when to retry.
-        UNAVAILABLE: the cluster is stopping, or a pool has no live worker.
+        UNAVAILABLE: the router is lost or stopping, or a pool has no live worker. An answer that has begun
+        can be resumed, unless grpc-retry-pushback-ms is negative.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -38,7 +38,8 @@ class InferenceServiceStub:
 
     INVALID_ARGUMENT: the request can never be served; the message names the cause.
     RESOURCE_EXHAUSTED: the queue is full; the trailer grpc-retry-pushback-ms says when to retry.
-    UNAVAILABLE: the cluster is stopping, or a pool has no live worker.
+    UNAVAILABLE: the router is lost or stopping, or a pool has no live worker. An answer that has begun
+    can be resumed, unless grpc-retry-pushback-ms is negative.
     """
 
 @_typing.type_check_only
@@ -51,7 +52,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
 
     INVALID_ARGUMENT: the request can never be served; the message names the cause.
     RESOURCE_EXHAUSTED: the queue is full; the trailer grpc-retry-pushback-ms says when to retry.
-    UNAVAILABLE: the cluster is stopping, or a pool has no live worker.
+    UNAVAILABLE: the router is lost or stopping, or a pool has no live worker. An answer that has begun
+    can be resumed, unless grpc-retry-pushback-ms is negative.
     """
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -67,7 +69,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
 
         INVALID_ARGUMENT: the request can never be served; the message names the cause.
         RESOURCE_EXHAUSTED: the queue is full; the trailer grpc-retry-pushback-ms says when to retry.
-        UNAVAILABLE: the cluster is stopping, or a pool has no live worker.
+        UNAVAILABLE: the router is lost or stopping, or a pool has no live worker. An answer that has begun
+        can be resumed, unless grpc-retry-pushback-ms is negative.
         """
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -60,7 +60,7 @@ class PlaceServiceServicer:
 
     def Read(self, request_iterator, context):
         """Streams a snapshot's parts as they become final. The blocks stay pinned while the call is open.
-        The reader half-closes when it has copied them; status OK then confirms that the pins held.
+        The reader answers the last part when it has copied it; status OK then confirms that the pins held.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -147,7 +147,7 @@ class PlaceService:
 
 
 class StoreServiceStub:
-    """Accepts snapshots from the workers of its own node.
+    """Accepts snapshots from the workers of its own node, and checkpoints from other stores.
     """
 
     def __init__(self, channel):
@@ -161,16 +161,39 @@ class StoreServiceStub:
                 request_serializer=baton_dot_v1_dot_transfer__pb2.WriteRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_transfer__pb2.Claim.FromString,
                 _registered_method=True)
+        self.Fetch = channel.unary_unary(
+                '/baton.v1.StoreService/Fetch',
+                request_serializer=baton_dot_v1_dot_transfer__pb2.FetchRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_transfer__pb2.Ack.FromString,
+                _registered_method=True)
+        self.Drop = channel.unary_unary(
+                '/baton.v1.StoreService/Drop',
+                request_serializer=baton_dot_v1_dot_transfer__pb2.DropRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_transfer__pb2.Ack.FromString,
+                _registered_method=True)
 
 
 class StoreServiceServicer:
-    """Accepts snapshots from the workers of its own node.
+    """Accepts snapshots from the workers of its own node, and checkpoints from other stores.
     """
 
     def Write(self, request_iterator, context):
         """Answers each part with rows for the writer to fill, and `commit` with an empty claim.
-        The snapshot is kept until the call ends, so a dead worker leaves nothing behind.
+        The snapshot is kept until the call ends. A checkpoint stays until it is dropped or crowded out.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Fetch(self, request, context):
+        """Reads a checkpoint from another store, and keeps it too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drop(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -183,6 +206,16 @@ def add_StoreServiceServicer_to_server(servicer, server):
                     request_deserializer=baton_dot_v1_dot_transfer__pb2.WriteRequest.FromString,
                     response_serializer=baton_dot_v1_dot_transfer__pb2.Claim.SerializeToString,
             ),
+            'Fetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=baton_dot_v1_dot_transfer__pb2.FetchRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_transfer__pb2.Ack.SerializeToString,
+            ),
+            'Drop': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drop,
+                    request_deserializer=baton_dot_v1_dot_transfer__pb2.DropRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_transfer__pb2.Ack.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'baton.v1.StoreService', rpc_method_handlers)
@@ -192,7 +225,7 @@ def add_StoreServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class StoreService:
-    """Accepts snapshots from the workers of its own node.
+    """Accepts snapshots from the workers of its own node, and checkpoints from other stores.
     """
 
     @staticmethod
@@ -212,6 +245,60 @@ class StoreService:
             '/baton.v1.StoreService/Write',
             baton_dot_v1_dot_transfer__pb2.WriteRequest.SerializeToString,
             baton_dot_v1_dot_transfer__pb2.Claim.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.StoreService/Fetch',
+            baton_dot_v1_dot_transfer__pb2.FetchRequest.SerializeToString,
+            baton_dot_v1_dot_transfer__pb2.Ack.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drop(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.StoreService/Drop',
+            baton_dot_v1_dot_transfer__pb2.DropRequest.SerializeToString,
+            baton_dot_v1_dot_transfer__pb2.Ack.FromString,
             options,
             channel_credentials,
             insecure,

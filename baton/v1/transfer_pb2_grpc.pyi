@@ -39,7 +39,7 @@ class PlaceServiceStub:
     """Sends the place's memory once, then stays open for as long as the place lives."""
     Read: _grpc.StreamStreamMultiCallable[_transfer_pb2.ReadRequest, _transfer_pb2.Part]
     """Streams a snapshot's parts as they become final. The blocks stay pinned while the call is open.
-    The reader half-closes when it has copied them; status OK then confirms that the pins held.
+    The reader answers the last part when it has copied it; status OK then confirms that the pins held.
     """
 
 @_typing.type_check_only
@@ -51,7 +51,7 @@ class PlaceServiceAsyncStub(PlaceServiceStub):
     """Sends the place's memory once, then stays open for as long as the place lives."""
     Read: _aio.StreamStreamMultiCallable[_transfer_pb2.ReadRequest, _transfer_pb2.Part]  # type: ignore[assignment]
     """Streams a snapshot's parts as they become final. The blocks stay pinned while the call is open.
-    The reader half-closes when it has copied them; status OK then confirms that the pins held.
+    The reader answers the last part when it has copied it; status OK then confirms that the pins held.
     """
 
 class PlaceServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -72,13 +72,13 @@ class PlaceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transfer_pb2.Part], _abc.AsyncIterator[_transfer_pb2.Part]]:
         """Streams a snapshot's parts as they become final. The blocks stay pinned while the call is open.
-        The reader half-closes when it has copied them; status OK then confirms that the pins held.
+        The reader answers the last part when it has copied it; status OK then confirms that the pins held.
         """
 
 def add_PlaceServiceServicer_to_server(servicer: PlaceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class StoreServiceStub:
-    """Accepts snapshots from the workers of its own node."""
+    """Accepts snapshots from the workers of its own node, and checkpoints from other stores."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -86,21 +86,27 @@ class StoreServiceStub:
     def __new__(cls, channel: _aio.Channel) -> StoreServiceAsyncStub: ...
     Write: _grpc.StreamStreamMultiCallable[_transfer_pb2.WriteRequest, _transfer_pb2.Claim]
     """Answers each part with rows for the writer to fill, and `commit` with an empty claim.
-    The snapshot is kept until the call ends, so a dead worker leaves nothing behind.
+    The snapshot is kept until the call ends. A checkpoint stays until it is dropped or crowded out.
     """
+    Fetch: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.FetchRequest, _transfer_pb2.Ack]
+    """Reads a checkpoint from another store, and keeps it too."""
+    Drop: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.DropRequest, _transfer_pb2.Ack]
 
 @_typing.type_check_only
 class StoreServiceAsyncStub(StoreServiceStub):
-    """Accepts snapshots from the workers of its own node."""
+    """Accepts snapshots from the workers of its own node, and checkpoints from other stores."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Write: _aio.StreamStreamMultiCallable[_transfer_pb2.WriteRequest, _transfer_pb2.Claim]  # type: ignore[assignment]
     """Answers each part with rows for the writer to fill, and `commit` with an empty claim.
-    The snapshot is kept until the call ends, so a dead worker leaves nothing behind.
+    The snapshot is kept until the call ends. A checkpoint stays until it is dropped or crowded out.
     """
+    Fetch: _aio.UnaryUnaryMultiCallable[_transfer_pb2.FetchRequest, _transfer_pb2.Ack]  # type: ignore[assignment]
+    """Reads a checkpoint from another store, and keeps it too."""
+    Drop: _aio.UnaryUnaryMultiCallable[_transfer_pb2.DropRequest, _transfer_pb2.Ack]  # type: ignore[assignment]
 
 class StoreServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Accepts snapshots from the workers of its own node."""
+    """Accepts snapshots from the workers of its own node, and checkpoints from other stores."""
 
     @_abc_1.abstractmethod
     def Write(
@@ -109,8 +115,23 @@ class StoreServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transfer_pb2.Claim], _abc.AsyncIterator[_transfer_pb2.Claim]]:
         """Answers each part with rows for the writer to fill, and `commit` with an empty claim.
-        The snapshot is kept until the call ends, so a dead worker leaves nothing behind.
+        The snapshot is kept until the call ends. A checkpoint stays until it is dropped or crowded out.
         """
+
+    @_abc_1.abstractmethod
+    def Fetch(
+        self,
+        request: _transfer_pb2.FetchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_transfer_pb2.Ack, _abc.Awaitable[_transfer_pb2.Ack]]:
+        """Reads a checkpoint from another store, and keeps it too."""
+
+    @_abc_1.abstractmethod
+    def Drop(
+        self,
+        request: _transfer_pb2.DropRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_transfer_pb2.Ack, _abc.Awaitable[_transfer_pb2.Ack]]: ...
 
 def add_StoreServiceServicer_to_server(servicer: StoreServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

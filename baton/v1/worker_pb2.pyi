@@ -35,9 +35,12 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     """Neither the pool nor the store had room for the cache."""
     EVENT_KIND_FAILED: _EventKind.ValueType  # 4
     """A move or the worker's own code failed."""
+    EVENT_KIND_LEFT: _EventKind.ValueType  # 5
+    """Another decoder has read the snapshot, or another router has adopted it. No more tokens follow here."""
+    EVENT_KIND_CHECKPOINTED: _EventKind.ValueType  # 6
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
-    """After any but GRANTED, the worker holds nothing for the ticket."""
+    """After any but GRANTED and CHECKPOINTED, the worker holds nothing for the ticket."""
 
 EVENT_KIND_UNSPECIFIED: EventKind.ValueType  # 0
 EVENT_KIND_GRANTED: EventKind.ValueType  # 1
@@ -49,7 +52,31 @@ EVENT_KIND_EVICTED: EventKind.ValueType  # 3
 """Neither the pool nor the store had room for the cache."""
 EVENT_KIND_FAILED: EventKind.ValueType  # 4
 """A move or the worker's own code failed."""
+EVENT_KIND_LEFT: EventKind.ValueType  # 5
+"""Another decoder has read the snapshot, or another router has adopted it. No more tokens follow here."""
+EVENT_KIND_CHECKPOINTED: EventKind.ValueType  # 6
 Global___EventKind: _TypeAlias = EventKind  # noqa: Y015
+
+class _WorkerState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _WorkerStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkerState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    WORKER_STATE_READY: _WorkerState.ValueType  # 0
+    WORKER_STATE_DRAINING: _WorkerState.ValueType  # 1
+    """It takes no new request, and wants its streams moved."""
+    WORKER_STATE_SUSPECT: _WorkerState.ValueType  # 2
+    """Its requests make no progress."""
+
+class WorkerState(_WorkerState, metaclass=_WorkerStateEnumTypeWrapper): ...
+
+WORKER_STATE_READY: WorkerState.ValueType  # 0
+WORKER_STATE_DRAINING: WorkerState.ValueType  # 1
+"""It takes no new request, and wants its streams moved."""
+WORKER_STATE_SUSPECT: WorkerState.ValueType  # 2
+"""Its requests make no progress."""
+Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
 @_typing.final
 class Commands(_message.Message):
@@ -77,8 +104,11 @@ class Command(_message.Message):
 
     TICKET_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
+    FINAL_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     """One placement of one request: its id and epoch. Messages about any other are ignored."""
+    final: _builtins.bool
+    """With a cancel: the request will not be placed again, so its checkpoints can go."""
     @_builtins.property
     def start(self) -> Global___Start:
         """Unset: cancel."""
@@ -88,10 +118,11 @@ class Command(_message.Message):
         *,
         ticket: _builtins.str = ...,
         start: Global___Start | None = ...,
+        final: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["start", b"start", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "start", b"start", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -110,12 +141,22 @@ class Start(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    PREDECESSOR_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    RESUMABLE_FIELD_NUMBER: _builtins.int
+    ADOPT_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """Prompt and output so far."""
     max_tokens: _builtins.int
     """The most that they can grow to."""
     source: _builtins.str
-    """Decode only: the prefill worker's address."""
+    """Decode only: the address of the worker to read from."""
+    predecessor: _builtins.str
+    """In a migration: the request's ticket at the source, which is a decoder."""
+    resumable: _builtins.bool
+    """Its client can go on through another router."""
+    adopt: _builtins.bool
+    """The decoder has this ticket from another router. It sends the tokens that the client lacks, or refuses."""
     @_builtins.property
     def request(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """vLLM's EngineCoreRequest, in its own MessagePack frames."""
@@ -123,6 +164,10 @@ class Start(_message.Message):
     @_builtins.property
     def output_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens that the client already has."""
+
+    @_builtins.property
+    def checkpoint(self) -> Global___Checkpoint:
+        """A prefill worker starts from it. A decoder drops it once it has made a newer one."""
 
     def __init__(
         self,
@@ -132,14 +177,50 @@ class Start(_message.Message):
         tokens: _builtins.int = ...,
         max_tokens: _builtins.int = ...,
         source: _builtins.str = ...,
+        predecessor: _builtins.str = ...,
+        checkpoint: Global___Checkpoint | None = ...,
+        resumable: _builtins.bool = ...,
+        adopt: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_tokens", b"max_tokens", "output_token_ids", b"output_token_ids", "request", b"request", "source", b"source", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt", b"adopt", "checkpoint", b"checkpoint", "max_tokens", b"max_tokens", "output_token_ids", b"output_token_ids", "predecessor", b"predecessor", "request", b"request", "resumable", b"resumable", "source", b"source", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Checkpoint(_message.Message):
+    """A snapshot at a block boundary that outlives its decoder."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    STORES_FIELD_NUMBER: _builtins.int
+    ticket: _builtins.str
+    """The placement that made it."""
+    position: _builtins.int
+    """0 if unknown."""
+    @_builtins.property
+    def stores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Addresses of the stores that were given a copy. A later one may have an older copy."""
+
+    def __init__(
+        self,
+        *,
+        ticket: _builtins.str = ...,
+        position: _builtins.int = ...,
+        stores: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["position", b"position", "stores", b"stores", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
@@ -208,19 +289,23 @@ class Event(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     kind: Global___EventKind.ValueType
     detail: _builtins.str
+    @_builtins.property
+    def checkpoint(self) -> Global___Checkpoint: ...
     def __init__(
         self,
         *,
         ticket: _builtins.str = ...,
         kind: Global___EventKind.ValueType = ...,
         detail: _builtins.str = ...,
+        checkpoint: Global___Checkpoint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "kind", b"kind", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "detail", b"detail", "kind", b"kind", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -330,6 +415,10 @@ class Load(_message.Message):
     BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
     LONG_TOKENS_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    BEAT_FIELD_NUMBER: _builtins.int
+    RETRACTED_FIELD_NUMBER: _builtins.int
+    STORES_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     used_blocks: _builtins.int
     room_blocks: _builtins.int
@@ -337,10 +426,17 @@ class Load(_message.Message):
     backlog_tokens: _builtins.int
     """Prefill only: tokens still to compute, and the part of them that is in long prompts."""
     long_tokens: _builtins.int
+    state: Global___WorkerState.ValueType
+    beat: _builtins.int
+    """Changes twice a second, so that a worker that lives is never silent."""
+    retracted: _builtins.int
+    """Decode only: streams that wait in the store, and where checkpoints go."""
     @_builtins.property
     def counters(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Totals since the worker started, by metric name."""
 
+    @_builtins.property
+    def stores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -350,10 +446,14 @@ class Load(_message.Message):
         backlog_tokens: _builtins.int = ...,
         long_tokens: _builtins.int = ...,
         counters: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        state: Global___WorkerState.ValueType = ...,
+        beat: _builtins.int = ...,
+        retracted: _builtins.int = ...,
+        stores: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "counters", b"counters", "long_tokens", b"long_tokens", "room_blocks", b"room_blocks", "running", b"running", "used_blocks", b"used_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "beat", b"beat", "counters", b"counters", "long_tokens", b"long_tokens", "retracted", b"retracted", "room_blocks", b"room_blocks", "running", b"running", "state", b"state", "stores", b"stores", "used_blocks", b"used_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

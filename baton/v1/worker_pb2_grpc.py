@@ -47,8 +47,8 @@ class WorkerServiceServicer:
     """
 
     def Session(self, request_iterator, context):
-        """A router's whole traffic with a worker. Its requests end when the call does, so nothing
-        from an earlier start of either side can arrive on it.
+        """A router's whole traffic with a worker. Nothing from an earlier start of either side can arrive on it.
+        Its requests end when the call does, except that resumable ones wait a while to be adopted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

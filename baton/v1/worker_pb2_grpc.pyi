@@ -34,8 +34,8 @@ class WorkerServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
     Session: _grpc.StreamStreamMultiCallable[_worker_pb2.Commands, _worker_pb2.Report]
-    """A router's whole traffic with a worker. Its requests end when the call does, so nothing
-    from an earlier start of either side can arrive on it.
+    """A router's whole traffic with a worker. Nothing from an earlier start of either side can arrive on it.
+    Its requests end when the call does, except that resumable ones wait a while to be adopted.
     """
 
 @_typing.type_check_only
@@ -44,8 +44,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Session: _aio.StreamStreamMultiCallable[_worker_pb2.Commands, _worker_pb2.Report]  # type: ignore[assignment]
-    """A router's whole traffic with a worker. Its requests end when the call does, so nothing
-    from an earlier start of either side can arrive on it.
+    """A router's whole traffic with a worker. Nothing from an earlier start of either side can arrive on it.
+    Its requests end when the call does, except that resumable ones wait a while to be adopted.
     """
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -57,8 +57,8 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_worker_pb2.Commands],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.Report], _abc.AsyncIterator[_worker_pb2.Report]]:
-        """A router's whole traffic with a worker. Its requests end when the call does, so nothing
-        from an earlier start of either side can arrive on it.
+        """A router's whole traffic with a worker. Nothing from an earlier start of either side can arrive on it.
+        Its requests end when the call does, except that resumable ones wait a while to be adopted.
         """
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

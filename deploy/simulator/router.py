@@ -8,7 +8,8 @@ from deploy.simulator.client import Client, Outcome
 from deploy.simulator.link import Link, Output, Report
 from deploy.simulator.worker import Worker
 from deploy.simulator.world import ViolationError, World
-from router.dispatcher import MAX_FAILURES, Cancel, Dispatcher, Fail, Start
+from router.dispatcher import MAX_FAILURES, Dispatcher
+from router.orders import Cancel, Fail, Start
 from router.stream import Stage, Stream
 
 

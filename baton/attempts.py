@@ -1,0 +1,46 @@
+"""One answer's way through a client's routers: what it has so far, and whether to call again."""
+
+import time
+
+import grpc
+
+from baton.v1.inference_pb2 import GenerateRequest, GenerateResponse, Resume
+
+# How long an answer that was cut off waits for a router. Replacing one takes less.
+RESUME_S = 60
+ROUND_PAUSE_S = 0.25
+
+
+class Attempts:
+    def __init__(self, request: GenerateRequest, timeout_s: float | None, routers: int) -> None:
+        self.request, self._routers = request, routers
+        self._deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
+        self._resume = Resume()
+        self.finished = False
+        self._failures, self._failing_since_s = 0, 0.0
+
+    @property
+    def timeout_s(self) -> float | None:
+        return None if self._deadline_s is None else self._deadline_s - time.monotonic()
+
+    def received(self, response: GenerateResponse) -> None:
+        resume = self._resume
+        resume.token_ids.extend(response.token_ids)
+        resume.text_chars += len(response.text)
+        if response.resume_token:
+            resume.token = response.resume_token
+        self._failures, self.finished = 0, bool(response.finish_reason)
+
+    def pause_s(self, code: grpc.StatusCode, final: bool) -> float | None:
+        """How long to wait before calling the next router, or None to give up."""
+        if code != grpc.StatusCode.UNAVAILABLE or final:
+            return None
+        if not self._failures:
+            self._failing_since_s = time.monotonic()
+        self._failures += 1
+        if not self._resume.token:  # Nothing has arrived, so each router gets one plain try.
+            return 0 if self._failures < self._routers and not self._resume.token_ids else None
+        if time.monotonic() - self._failing_since_s > RESUME_S:
+            return None
+        self.request.resume.CopyFrom(self._resume)
+        return 0 if self._failures <= self._routers else ROUND_PAUSE_S
