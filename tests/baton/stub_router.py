@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from baton.client import MAX_MESSAGE_BYTES
+from baton.client import MAX_MESSAGE_BYTES, RETRY_TRAILER
 from baton.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 
 
 class StubRouter:
-    """Echoes token ids, and answers other prompts with "Hello". The texts "refuse" and "hang" do that."""
+    """Echoes token ids, and answers other prompts with "Hello". Some texts make it misbehave."""
 
     def __init__(self):
         self.requests = []
@@ -34,6 +34,11 @@ class StubRouter:
         context.add_callback(self.call_ended.set)
         if request.text == "refuse":
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the prompt is too long")
+        if request.text in ("cut", "give up") and not request.HasField("resume"):
+            yield inference_pb2.GenerateResponse(text="手", token_ids=[7], resume_token=b"first")
+            yield inference_pb2.GenerateResponse(text="!", token_ids=[8, 9], resume_token=b"second")
+            context.set_trailing_metadata([(RETRY_TRAILER, "-1")] * (request.text == "give up"))
+            context.abort(grpc.StatusCode.UNAVAILABLE, "this router is stopping")
         yield inference_pb2.GenerateResponse(text="Hel", token_ids=request.token_ids.ids)
         if request.text == "hang":
             self.call_ended.wait()
@@ -42,6 +47,14 @@ class StubRouter:
     def Status(self, request, context):
         worker = admin_pb2.WorkerStatus(id="decode-0", role="decode", state="ready", pid=7, total_blocks=9)
         return admin_pb2.StatusResponse(workers=[worker])
+
+    def Drain(self, request, context):
+        self.requests.append(request)
+        return admin_pb2.DrainResponse()
+
+    def Scale(self, request, context):
+        self.requests.append(request)
+        return admin_pb2.ScaleResponse()
 
     def Shutdown(self, request, context):
         threading.Timer(0.3, self._stop).start()

@@ -7,7 +7,7 @@ import pytest
 
 from baton import AsyncClient, BatonError, Client
 from baton.client import Options
-from baton.v1.inference_pb2 import Sampling
+from baton.v1.inference_pb2 import Resume, Sampling
 from tests.baton.stub_router import StubRouter
 
 
@@ -81,6 +81,30 @@ def test_leaving_the_loop_cancels(router, client):
     assert router.call_ended.wait(5)
 
 
+def test_an_answer_that_is_cut_off_goes_on_through_the_next_router(router):
+    with StubRouter() as other, Client([router.address, other.address]) as client:
+        assert "".join(response.text for response in client.generate("cut", seed=3)) == "手!Hello"
+        (resumed,) = other.requests
+        assert resumed.resume == Resume(token=b"second", token_ids=[7, 8, 9], text_chars=2)
+        resumed.ClearField("resume")
+        assert [resumed] == router.requests
+
+
+def test_an_answer_that_the_cluster_gave_up_is_not_resumed(router, client):
+    with pytest.raises(BatonError, match="stopping") as caught:
+        list(client.generate("give up"))
+    assert len(router.requests) == 1 and caught.value.retry_after_s is None
+
+
+def test_a_new_call_tries_each_router_once(router):
+    with StubRouter() as gone:
+        pass
+    with Client([gone.address, router.address]) as client:
+        assert client.status().workers and len(list(client.generate("hi"))) == 2
+    with Client([gone.address] * 2) as client, pytest.raises(BatonError, match="failed to connect"):
+        list(client.generate("hi"))
+
+
 def test_ignores_proxy_variables(router, monkeypatch):
     with StubRouter() as not_a_proxy:
         for name in ("no_proxy", "no_grpc_proxy"):
@@ -93,6 +117,7 @@ def test_ignores_proxy_variables(router, monkeypatch):
 async def test_the_async_client(router):
     async with AsyncClient(router.address) as client:
         assert [response.text async for response in client.generate("hi")] == ["Hel", "lo"]
+        assert "".join([response.text async for response in client.generate("cut")]) == "手!Hello"
         assert (await client.status()).workers[0].id == "decode-0"
         with pytest.raises(BatonError, match="too long"):
             await anext(client.generate("refuse"))

@@ -3,7 +3,7 @@
 import asyncio
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from baton.v1.transfer_pb2 import Block, Cursor, Part
 from baton.v1.transfer_pb2_grpc import add_PlaceServiceServicer_to_server
 from kvtransfer import rank
 from kvtransfer.errors import DamagedError, MoveError, StoreFullError
+from kvtransfer.keepers import Keepers
 from kvtransfer.layout import Group, Layout
 from kvtransfer.memory import HostMemory
 from kvtransfer.move import move
@@ -68,8 +69,8 @@ class Pool:
             await move(source, self, self.rank)
 
     @asynccontextmanager
-    async def saved(self, address, name="snapshot"):
-        async with self.peers.write(address, name) as destination:
+    async def saved(self, address, name="snapshot", checkpoint=False):
+        async with self.peers.write(address, name, checkpoint) as destination:
             await move(self, destination, self.rank)
             yield
 
@@ -79,7 +80,7 @@ async def source():
     pool = Pool(1, [2, 3, 9, 5])
 
     @asynccontextmanager
-    async def pin(name):
+    async def pin(name, known_tokens):
         yield pool
 
     server, pool.address = internal_server("127.0.0.1")
@@ -94,8 +95,8 @@ def destination():
     return Pool(2, [7, 8, 0, 15])
 
 
-@pytest.fixture
-def store():
+@contextmanager
+def running_store():
     serve = f"print('at', (store := Store({STORE_ROWS * ROW}, '127.0.0.1')).address); input()"
     code = f"from kvtransfer.store import Store; {serve}"
     pipe = subprocess.PIPE
@@ -103,6 +104,12 @@ def store():
         process.address = next(line for line in process.stdout if line.startswith("at ")).split()[1]
         yield process
         process.kill()
+
+
+@pytest.fixture
+def store():
+    with running_store() as process:
+        yield process
 
 
 async def test_pool_to_pool_is_exact_and_touches_nothing_else(source, destination):
@@ -148,6 +155,31 @@ async def test_the_store_keeps_a_snapshot_only_while_its_writer_does(source, des
     async with destination.saved(store.address, "other"):
         await source.read(store.address, "other")
     assert source.contents() == destination.contents()
+
+
+async def test_a_checkpoint_outlives_its_writer_and_its_first_store(source, destination, store):
+    keepers = Keepers(LAYOUT)
+    async with source.saved(store.address, checkpoint=True):
+        pass
+    with running_store() as backup:
+        await keepers.copy("snapshot", store.address, backup.address)
+        store.kill()
+        await destination.read(backup.address)
+        assert destination.contents() == source.contents()
+        await keepers.drop("snapshot", backup.address)
+        with pytest.raises(MoveError, match="no such snapshot"):
+            await destination.read(backup.address)
+
+
+async def test_a_checkpoint_yields_to_a_retraction_but_not_to_another_checkpoint(source, destination, store):
+    async with source.saved(store.address, checkpoint=True):
+        pass
+    with pytest.raises(StoreFullError):
+        async with destination.saved(store.address, "other", checkpoint=True):
+            pass
+    async with destination.saved(store.address, "other"):
+        with pytest.raises(MoveError, match="no such snapshot"):
+            await source.read(store.address)
 
 
 async def test_a_damaged_body_block_is_not_shared_with_later_snapshots(source, destination, store):

@@ -6,6 +6,8 @@ files in the folder that BATON_TAP names:
     record   while it exists, log a SHA-256 of each block that is offered or has landed
     hold     while it exists, copies into a pool do not end
     damage   {"where": "transit" | "store" | "unnoticed", "group": N}: spoil one block, once
+    hang-PID while it exists, that engine's steps do not end, though its port answers
+    nan-PID  while it exists, that engine's pool is filled with NaN before each step
 
 The hashes are of vLLM's own tensor for each layer, so they owe nothing to Baton's idea of the layout.
 """
@@ -20,6 +22,7 @@ from pathlib import Path
 import torch
 
 from engine.connector import BatonConnector
+from engine.core import Engine
 from engine.destination import PoolDestination
 from kvtransfer.rank import LocalRank
 
@@ -118,10 +121,19 @@ def copy(original, self, job):
     log("restored" if job.peer in self._mapped else "handed off", job.blocks, job.rows)
 
 
+@wrap(Engine, "_step")
+def step(original, self):
+    while (FOLDER / f"hang-{os.getpid()}").exists():
+        time.sleep(0.01)
+    if (FOLDER / f"nan-{os.getpid()}").exists():
+        connector.rows.numpy()[1:] = 0xFF
+    return original(self)
+
+
 @wrap(PoolDestination, "_allocate")
-def poison(original, self):
+def poison(original, self, *arguments):
     """Fill fresh blocks with NaN, so that what they held before cannot stand in for a missing copy."""
-    rows = original(self)
+    rows = original(self, *arguments)
     if connector and not connector.rows.is_cuda:
         connector.rows.numpy()[list(self._missing.values())] = 0xFF
     return rows
