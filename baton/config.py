@@ -6,6 +6,7 @@ import re
 import reprlib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 import yaml
 from pydantic import (
@@ -14,6 +15,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    SecretStr,
     ValidationError,
     field_validator,
     model_validator,
@@ -24,6 +26,7 @@ Role = Literal["prefill", "decode"]
 
 TINY_MODEL = "tiny-v4"
 MAX_FILE_BYTES = 256 << 10
+MAX_REPLICAS = 4096
 
 _SIZE = re.compile(r"\s*\d*\.?\d+\s*([kmgtp]i?b|b)?\s*", re.IGNORECASE)
 _OWNED_ENGINE_KEYS = {
@@ -68,7 +71,9 @@ Size = Annotated[ByteSize, BeforeValidator(_size)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True, hide_input_in_errors=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -89,7 +94,7 @@ class Section(BaseModel):
 
 
 class PoolConfig(Section):
-    replicas: Integer = Field(default=1, ge=1, le=4096, description="How many workers the pool has.")
+    replicas: Integer = Field(default=1, ge=1, le=MAX_REPLICAS, description="How many workers the pool has.")
     pool_bytes: Size | None = Field(
         default=None, gt=0, description="The cache pool of each rank. Unset: 512MiB, or a GPU's free memory."
     )
@@ -151,11 +156,12 @@ class DecodeConfig(PoolConfig):
 
 class StoreConfig(Section):
     bytes: Size = Field(
-        default=ByteSize(1 << 30), ge=0, description="Host memory on each node with a decoder. 0: no store."
+        default=ByteSize(1 << 30), ge=0, description="Host memory on each node with a worker. 0: no store."
     )
 
 
 class RouterConfig(Section):
+    replicas: Integer = Field(default=1, ge=1, le=64, description="How many routers. Above 1 needs Redis.")
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that both ports bind.")
     grpc_port: Integer = Field(default=50051, ge=0, le=65535, description="0 picks a free port.")
     http_port: Integer = Field(default=8000, ge=0, le=65535, description="0 picks a free port.")
@@ -177,7 +183,37 @@ class RouterConfig(Section):
     def _check_ports(self) -> Self:
         if self.grpc_port == self.http_port != 0:
             raise ValueError(f"grpc_port and http_port are both {self.grpc_port}")
+        taken = f"{self.replicas} routers take {self.replicas} consecutive ports of each kind"
+        if self.grpc_port and self.http_port and abs(self.grpc_port - self.http_port) < self.replicas:
+            raise ValueError(f"{taken}, so grpc_port and http_port must be at least that far apart")
+        if max(self.grpc_port, self.http_port) + self.replicas - 1 > 65535:
+            raise ValueError(f"{taken}, and the last would be above 65535")
         return self
+
+
+class RedisConfig(Section):
+    """No message here repeats its input, which may hold a password."""
+
+    url: SecretStr = Field(description="redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS.")
+
+    @classmethod
+    def _unknown_key(cls, key: str) -> str:
+        return "the only key here is url"
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: SecretStr) -> SecretStr:
+        try:
+            parts = urlsplit(url.get_secret_value())
+            sound = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
+            sound = sound and re.fullmatch(r"/?\d*", parts.path) and "@" not in parts.query + parts.fragment
+        except ValueError:
+            sound = False
+        if not sound:
+            raise ValueError(
+                "should be like redis://:PASSWORD@HOST:6379/0, with the password percent-encoded"
+            )
+        return url
 
 
 class HealthConfig(Section):
@@ -195,16 +231,17 @@ class Config(Section):
     store: StoreConfig = StoreConfig()
     router: RouterConfig = RouterConfig()
     health: HealthConfig = HealthConfig()
+    redis: RedisConfig | None = None
 
     @property
     def pools(self) -> dict[Role, PoolConfig]:
         return {"prefill": self.prefill, "decode": self.decode}
 
-    @classmethod
-    def _unknown_key(cls, key: str) -> str:
-        if key == "redis":
-            return "redis: one router needs no Redis, and several are not supported yet; remove this key"
-        return super()._unknown_key(key)
+    @model_validator(mode="after")
+    def _check_routers(self) -> Self:
+        if self.router.replicas > 1 and not self.redis:
+            raise ValueError("router.replicas above 1 needs `redis: {url: ...}`, which the routers share")
+        return self
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
@@ -253,9 +290,12 @@ class _Loader(yaml.SafeLoader):
 
 
 def _describe(error: ErrorDetails) -> str:
-    got = reprlib.repr(error["input"])
+    secret = error["loc"][:1] == ("redis",) or (isinstance(error["input"], str) and "://" in error["input"])
+    got = "a value that is not shown" if secret else reprlib.repr(error["input"])
     if error["type"] == "value_error":
         cause = str(error["ctx"]["error"])
+    elif error["type"] == "missing":
+        cause = "is required"
     elif error["type"] in ("model_type", "dict_type"):
         cause = f"should be `key: value` pairs, not {got}"
     else:

@@ -7,15 +7,15 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import grpc
 import typer
 
 from baton.client import DEFAULT_ADDRESS, BatonError, Client, Prompt
-from baton.v1.admin_pb2 import WorkerStatus
 from deploy import lifeline
 from deploy.errors import DeployError
+from deploy.folder import Folder, cluster_name
 from deploy.signals import StopRequest
 
 app = typer.Typer(
@@ -45,22 +45,24 @@ def up(
         Path | None, typer.Argument(help="A YAML file. Without one, serves the test model tiny-v4.")
     ] = None,
 ) -> None:
-    """Start a cluster and serve until stopped."""
+    """Start a cluster, or adopt this file's running one, and serve until stopped."""
     stop = StopRequest()
     stop.catch_signals()
 
     from baton.config import Config, ConfigError, load_config
-    from deploy.environment import prepare_for_ray
+    from deploy.environment import prepare_for_ray, ray_address
 
     try:
         settings = load_config(config) if config else Config()
+        name = cluster_name(config)
+        folder = None if ray_address() else Folder.claim(name)
         if settings.router.grpc_port:
             lifeline.hold(f"{settings.router.host}:{settings.router.grpc_port}", stop.request)
-        prepare_for_ray()
+        prepare_for_ray(folder.token.read_text() if folder else None)
 
         from deploy.up import run
 
-        run(settings, stop)
+        run(settings, name, folder, stop)
     except (ConfigError, DeployError) as error:
         _fail(str(error))
 
@@ -94,18 +96,32 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     address: Address = DEFAULT_ADDRESS,
 ) -> None:
-    """List the workers."""
+    """List the workers, the routers and the stores."""
     with _connection(address) as client:
-        workers = client.status().workers
-    names = [field.name for field in WorkerStatus.DESCRIPTOR.fields]
-    records = [{name: getattr(worker, name) for name in names} for worker in workers]
-    if as_json:
-        print(json.dumps({"workers": records}))
-        return
-    rows = [[name.upper() for name in names], *([str(cell) for cell in row.values()] for row in records)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        response = client.status()
+    tables = {kind: list(map(_record, getattr(response, kind))) for kind in ("workers", "routers", "stores")}
+    print(json.dumps(tables) if as_json else "\n\n".join(map(_table, filter(None, tables.values()))))
+
+
+@app.command()
+def drain(
+    worker: Annotated[str, typer.Argument(help="An id from `baton status`.")],
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """Move a worker's streams away, stop it and replace it. Does not wait."""
+    with _connection(address) as client:
+        client.drain(worker)
+
+
+@app.command()
+def scale(
+    role: Annotated[str, typer.Argument(help="prefill or decode.")],
+    replicas: Annotated[int, typer.Argument(min=1, max=4096, help="How many workers the pool should have.")],
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """Start workers, or drain the least loaded. Does not wait."""
+    with _connection(address) as client:
+        client.scale(role, replicas)
 
 
 @app.command()
@@ -113,10 +129,22 @@ def down(address: Address = DEFAULT_ADDRESS) -> None:
     """Finish the running streams and stop the cluster."""
     if lifeline.pull(address):
         return
+    try:
+        unsupervised = Folder.serving(address)
+    except DeployError:  # Then `baton up` has refused that folder too.
+        unsupervised = None
     with _connection(address) as client:
-        client.shutdown()
-        while _answers(client):
-            time.sleep(0.1)
+        try:
+            client.shutdown()
+        except BatonError:
+            if not unsupervised:
+                raise
+            unsupervised.release()  # With no router to ask, it ends without a drain.
+        else:
+            while _answers(client):
+                time.sleep(0.1)
+    if unsupervised:
+        unsupervised.wait_for_end()
 
 
 @app.command()
@@ -164,6 +192,16 @@ def simulate(
         print(f"  {name:<26}{figure}")
 
 
+def _record(message: Any) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+
+
+def _table(records: list[dict[str, Any]]) -> str:
+    rows = [[name.upper() for name in records[0]], *([str(cell) for cell in row.values()] for row in records)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def _answers(client: Client) -> bool:
     try:
         client.status()
@@ -184,7 +222,7 @@ def _connection(address: str) -> Iterator[Client]:
     except BatonError as error:
         if error.code == grpc.StatusCode.UNAVAILABLE and "failed to connect" in error.message:
             _fail(f"no cluster answers at {address}\nStart one with `baton up`, or give its gRPC --address.")
-        if error.code == grpc.StatusCode.INVALID_ARGUMENT:
+        if error.code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND):
             _fail(error.message)
         _fail(f"{address}: {error}")
 

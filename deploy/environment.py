@@ -2,10 +2,8 @@
 
 import ipaddress
 import os
-import secrets
-from collections.abc import Sequence
 
-from deploy.plan import Node, Slot
+from deploy.plan import Node
 
 PLATFORM = "BATON_PLATFORM"
 THREADS = "OMP_NUM_THREADS"
@@ -17,18 +15,18 @@ def ray_address() -> str | None:
     return None if address in ("", "local") else address
 
 
-def prepare_for_ray() -> None:
+def prepare_for_ray(private_token: str | None) -> None:
     """Sets what Ray reads once, on import. A private cluster's processes inherit it."""
     # Under `uv run`, Ray would copy the working directory and build a new environment for the actors.
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-    if ray_address() is None:
+    if private_token:
         os.environ.update(
             RAY_USAGE_STATS_ENABLED="0",
             # Despite its name, this is the switch that keeps Ray on loopback, on every system.
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
             # Other users of the machine can reach loopback, and Ray runs any code that it is sent.
             RAY_AUTH_MODE="token",
-            RAY_AUTH_TOKEN=secrets.token_hex(32),
+            RAY_AUTH_TOKEN=private_token,
         )
 
 
@@ -40,11 +38,7 @@ def node_defaults(node: Node) -> dict[str, str]:
     return defaults
 
 
-def worker_defaults(slot: Slot, slots: Sequence[Slot]) -> dict[str, str]:
-    """For the worker in `slot`, one of `slots`."""
-    defaults = node_defaults(slot.node)
-    if not slot.gpus:
-        ranks = sum(other.ranks for other in slots if other.node == slot.node)
-        defaults[PLATFORM] = "cpu"
-        defaults[THREADS] = os.environ.get(THREADS, str(max(slot.node.cores // ranks, 1)))
-    return defaults
+def cpu_worker_defaults(node: Node, ranks_on_node: int) -> dict[str, str]:
+    """For a worker on the CPU platform."""
+    threads = os.environ.get(THREADS, str(max(node.cores // ranks_on_node, 1)))
+    return {**node_defaults(node), PLATFORM: "cpu", THREADS: threads}

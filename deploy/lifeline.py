@@ -14,7 +14,7 @@ def hold(grpc_address: str, on_stop: Callable[[], None]) -> None:
     """Listens until this process ends, unless the name is held already."""
     listener = socket.socket(socket.AF_UNIX)
     try:
-        listener.bind(_name(*_split(grpc_address)))
+        listener.bind(_name(spelling(grpc_address)))
     except OSError:
         listener.close()
         return
@@ -30,25 +30,29 @@ def hold(grpc_address: str, on_stop: Callable[[], None]) -> None:
 
 def pull(grpc_address: str) -> bool:
     """Stops the cluster at this address and waits for its end. False if its `baton up` is not local."""
-    host, port = _split(grpc_address)
-    if not _is_local(host):
-        return False
-    for bound in (host, "0.0.0.0", "::"):
+    for bound in spellings(grpc_address):
         with socket.socket(socket.AF_UNIX) as line:
-            if line.connect_ex(_name(bound, port)) == 0:
+            if line.connect_ex(_name(bound)) == 0:
                 with suppress(ConnectionError):
                     line.recv(1)
                 return True
     return False
 
 
-def _split(address: str) -> tuple[str, str]:
+def spelling(address: str) -> tuple[str, str]:
+    """The host and the port, in one form."""
     host, _, port = address.rpartition(":")
     return "127.0.0.1" if host == "localhost" else host.strip("[]"), port
 
 
-def _name(host: str, port: str) -> str:
-    return f"\0baton-up-{host}:{port}"
+def spellings(address: str) -> list[tuple[str, str]]:
+    """What a router of this machine may have bound, if it answers at this address."""
+    host, port = spelling(address)
+    return [(bound, port) for bound in (host, "0.0.0.0", "::")] if _is_local(host) else []
+
+
+def _name(bound: tuple[str, str]) -> str:
+    return f"\0baton-up-{':'.join(bound)}"
 
 
 def _is_local(host: str) -> bool:

@@ -1,53 +1,67 @@
-"""The supervisor's handle on one actor."""
+"""Gives a member of the roster its process, and says why one has ended."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from deploy import cluster, logs
-from deploy.actor import Server
+from baton.config import Config
+from baton.registry import Kind
+from deploy import cluster, environment, logs
+from deploy.actor import Recipe, Server
 from deploy.plan import Node
+from deploy.roster import Member, Roster
 
+FACTORIES: dict[Kind, str] = {
+    "prefill": "prefill.worker:PrefillWorker",
+    "decode": "decode.worker:DecodeWorker",
+    "store": "kvtransfer.store:Store",
+    "router": "router.server:Router",
+}
 _MAX_CAUSE_CHARS = 1000
-
-# An actor reserves no CPU, so a small machine never leaves one waiting. Its threads serve the calls that
-# block: `live`, and on the router also the wait for `baton down`, the connection and the drain.
-_OPTIONS = {"num_cpus": 0, "max_concurrency": 4}
 _Actor = ray.remote(Server)
 
 
-class Member:
-    """A named process on a chosen node. `actor` takes the calls of `Server`."""
+def launch(member: Member, node: Node, roster: Roster, config: Config) -> Any:
+    """The handle of a named, detached actor, which takes the calls of `Server`."""
+    defaults, overrides = environment.node_defaults(node), {}
+    arguments: tuple[Any, ...]
+    if member.kind == "router":
+        ports = roster.seats[member.seat].ports
+        arguments = (config, roster.id, bytes.fromhex(roster.key), ports, roster.has_served)
+        overrides = {environment.PLATFORM: "cpu"}
+    elif member.kind == "store":
+        arguments = (int(config.store.bytes), node.address)
+    else:
+        arguments = (member.id, config, node.address)
+        if not member.gpus:
+            defaults = environment.cpu_worker_defaults(node, roster.ranks_by_node(config)[node.id])
+    factory = FACTORIES[member.kind]
+    recipe = Recipe(
+        member.id, member.kind, roster.id, roster.drain_s, factory, arguments, defaults, overrides
+    )
+    return _Actor.options(
+        name=member.id,
+        lifetime="detached",
+        get_if_exists=True,
+        num_cpus=0,  # So a small machine never leaves one waiting.
+        num_gpus=member.gpus,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
+    ).remote(recipe)
 
-    def __init__(
-        self,
-        name: str,
-        node: Node,
-        defaults: Mapping[str, str],
-        *,
-        overrides: Mapping[str, str] | None = None,
-        gpus: float = 0,
-    ) -> None:
-        self.name = name
-        self.node = node
-        placement = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        options = _OPTIONS | {"name": name, "num_gpus": gpus, "scheduling_strategy": placement}
-        self.actor: Any = _Actor.options(**options).remote(name, defaults, overrides or {})
 
-    def kill(self) -> None:
-        ray.kill(self.actor)
-
-    def explain(self, event: str, error: RayError) -> str:
-        """Two lines: what happened and why, then where to read more."""
-        log = cluster.log_directory() / f"{self.name}.log"
-        if isinstance(error, RayTaskError):
-            cause = str(error.cause)
-        elif logged := logs.first_error(log):
-            cause = f"its process ended, having logged {logged}"
-        else:
-            cause = "its process ended; it may have been killed"
-        cause = " ".join(cause.split())[:_MAX_CAUSE_CHARS]
-        return f"{self.name} {event}: {cause}\nIts log is {log} on {self.node.address}."
+def explain(member: Member, node: Node | None, roster: Roster, cause: str | None) -> str:
+    """What happened and why, then where to read more. Without a `cause`, its process has ended."""
+    event = "failed to start" if member.state == "starting" else "was killed" if cause else "died"
+    if not node:
+        return f"{member.id} {event}: its node is gone"
+    log = cluster.log_directory(roster.id) / f"{member.id}.log"
+    if not cause:
+        logged = logs.first_error(log)
+        cause = (
+            f"its process ended, having logged {logged}"
+            if logged
+            else "its process ended; it may have been killed"
+        )
+    cause = " ".join(cause.split())[:_MAX_CAUSE_CHARS]
+    return f"{member.id} {event}: {cause}\nIts log is {log} on {node.address}."

@@ -1,9 +1,10 @@
 """Decides which node runs each worker, or says why the pools do not fit. No I/O."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.config import Config, Role
+from baton.config import Config, PoolConfig, Role
 from deploy.errors import DeployError
 
 # Ray counts resources in ten-thousandths. Integers in that unit let ten shares of 0.1 fill a GPU exactly.
@@ -17,16 +18,15 @@ class Node:
     cores: int
     gpus: int = 0
     free_gpus: float = 0
+    draining: bool = False
 
 
 @dataclass(frozen=True)
 class Slot:
     """A worker's place, and the GPUs that it reserves there: none on the CPU platform."""
 
-    worker_id: str
     role: Role
     node: Node
-    ranks: int
     gpus: float
 
 
@@ -37,42 +37,55 @@ def plan(config: Config, nodes: Sequence[Node], *, force_cpu: bool = False) -> l
     return _pack_onto_gpus(config, nodes)
 
 
-def _spread_over_cores(config: Config, nodes: Sequence[Node]) -> list[Slot]:
+def least_busy(pool: PoolConfig, nodes: Sequence[Node], ranks_on: Counter[str]) -> Node:
+    """The node for one more worker on the CPU platform, given the ranks on each node by its id."""
     # A node that declares no cores, as a head node often does, is a last resort.
-    ranks_on = dict.fromkeys([node for node in nodes if node.cores] or nodes, 0)
+    return min(
+        nodes, key=lambda node: (not node.cores, (ranks_on[node.id] + pool.ranks) / max(node.cores, 1))
+    )
+
+
+def fitting(pool: PoolConfig, free_gpus: float) -> int:
+    """How many more of the pool's workers fit a node."""
+    share = round(pool.gpu_share * _GPU)
+    return sum(free // share for free in _room_per_gpu(free_gpus)) // pool.ranks
+
+
+def _spread_over_cores(config: Config, nodes: Sequence[Node]) -> list[Slot]:
+    ranks_on = Counter[str]()
     slots = []
     for role, pool in config.pools.items():
-        for index in range(pool.replicas):
-            node = min(ranks_on, key=lambda node: (ranks_on[node] + pool.ranks) / max(node.cores, 1))
-            ranks_on[node] += pool.ranks
-            slots.append(Slot(f"{role}-{index}", role, node, pool.ranks, gpus=0))
+        for _ in range(pool.replicas):
+            node = least_busy(pool, nodes, ranks_on)
+            ranks_on[node.id] += pool.ranks
+            slots.append(Slot(role, node, gpus=0))
     return slots
 
 
 def _pack_onto_gpus(config: Config, nodes: Sequence[Node]) -> list[Slot]:
-    room = {node: _room_per_gpu(node) for node in nodes}
+    room = {node: _room_per_gpu(node.free_gpus) for node in nodes}
     slots = []
     for role, pool in sorted(config.pools.items(), key=lambda item: -item[1].gpus):
         share = round(pool.gpu_share * _GPU)
-        for index in range(pool.replicas):
+        for _ in range(pool.replicas):
             node = next((node for node in nodes if _take(room[node], pool.ranks, share)), None)
             if node is None:
                 raise DeployError(_shortage(config, nodes))
-            slots.append(Slot(f"{role}-{index}", role, node, pool.ranks, pool.gpus))
+            slots.append(Slot(role, node, pool.gpus))
     return slots
 
 
-def _room_per_gpu(node: Node) -> list[int]:
-    whole, part = divmod(round(node.free_gpus * _GPU), _GPU)
+def _room_per_gpu(free_gpus: float) -> list[int]:
+    whole, part = divmod(round(max(free_gpus, 0) * _GPU), _GPU)
     return [_GPU] * whole + [part]
 
 
 def _take(room: list[int], count: int, share: int) -> bool:
     """Takes `share` from the `count` fullest GPUs that have it, or nothing if there are too few."""
-    fitting = sorted((gpu for gpu, free in enumerate(room) if free >= share), key=room.__getitem__)
-    if len(fitting) < count:
+    roomy = sorted((gpu for gpu, free in enumerate(room) if free >= share), key=room.__getitem__)
+    if len(roomy) < count:
         return False
-    for gpu in fitting[:count]:
+    for gpu in roomy[:count]:
         room[gpu] -= share
     return True
 

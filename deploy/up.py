@@ -1,5 +1,6 @@
 """`baton up`, from joining Ray to leaving it."""
 
+import asyncio
 import atexit
 import os
 import sys
@@ -7,15 +8,19 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, aclosing, suppress
 
 import ray
 
-from baton.config import Config
-from deploy import cluster, environment, lifeline
+from baton.config import Config, RedisConfig
+from baton.registry import RedisRegistry, RegistryError
+from baton.rpc import join_address
+from deploy import cluster, environment, lifeline, private_ray, record, teardown
 from deploy.errors import DeployError
+from deploy.folder import Folder
 from deploy.plan import plan
-from deploy.private_ray import PrivateRay
+from deploy.policy import Policy
+from deploy.roster import Roster
 from deploy.signals import StopRequest
 from deploy.supervisor import Supervisor
 
@@ -34,50 +39,100 @@ class _Progress:
             print(f"[{time.monotonic() - self._start:5.1f} s] {message}", file=sys.stderr, flush=True)
 
 
-def run(config: Config, stop: StopRequest) -> None:
-    """Serves until told to stop. However it ends, all that it started has ended first."""
+def run(config: Config, name: str, folder: Folder | None, stop: StopRequest) -> None:
+    """Starts or adopts the cluster, and supervises it until told to stop. `folder` is for a private Ray.
+
+    A cluster that has never served ends with any failure. One that has served ends only on request.
+    """
     say = _Progress()
     with ExitStack() as cleanup:
-        if address := environment.ray_address():
-            say(f"joining the Ray cluster at {address}")
-            joined = _join(address, give_up=lambda: stop.requested)
-        else:
-            say("starting a private Ray cluster")
-            address = cleanup.enter_context(closing(PrivateRay())).address()
+        if folder:
+            say(f"{'rejoining the' if folder.is_kept() else 'starting a'} private Ray cluster")
+            cleanup.callback(private_ray.stop_unless_retained, folder)
             # A join that has begun is left to finish: Ray's client does not survive losing its cluster.
-            joined = not stop.requested and _join(address, give_up=lambda: False)
+            joined = _join(private_ray.start(folder), name, give_up=lambda: False)
+        else:
+            say(f"joining the Ray cluster at {(address := str(environment.ray_address()))}")
+            joined = _join(address, name, give_up=lambda: stop.requested)
         if joined:
             cleanup.callback(ray.shutdown)
             stop.catch_signals()  # Ray has installed a handler that prints a stack trace.
-        if not stop.requested:
-            _serve(config, stop, say)
+            _serve(config, folder, stop, say)
     say("stopped")
 
 
-def _serve(config: Config, stop: StopRequest, say: _Progress) -> None:
-    nodes = cluster.nodes()
+def _serve(config: Config, folder: Folder | None, stop: StopRequest, say: _Progress) -> None:
+    record.claim()
+    if teardown.NAME in cluster.actors():
+        raise DeployError("this file's cluster is still stopping; try again when it has")
+    if roster := record.load():
+        roster.adopt(config)
+        policy = Policy(config, roster)
+        say(f"adopting the running cluster, with {len(roster.living('prefill', 'decode'))} workers")
+    else:
+        policy = _found(config, say)
+        policy.roster.private_folder = str(folder.path) if folder else None
+    say(f"logs are in {cluster.log_directory(policy.roster.id)}")
+    try:
+        supervisor = Supervisor(config, policy, stop, say)
+        if roster:
+            supervisor.adopt()
+        if supervisor.start():
+            _announce(config, policy.roster, folder, stop)
+            supervisor.watch()
+    finally:
+        if not policy.roster.has_served:
+            teardown.kill_all()
+        elif stop.requested:
+            _stop(policy.roster, stop, say)
+
+
+def _found(config: Config, say: _Progress) -> Policy:
+    if config.redis:
+        asyncio.run(_check_redis(config.redis))
+    own, *others = cluster.nodes()
+    nodes = [own, *(node for node in others if not node.draining)]
     slots = plan(config, nodes, force_cpu=os.environ.get(environment.PLATFORM) == "cpu")
     pools = " and ".join(f"{pool.replicas} {role}" for role, pool in config.pools.items())
     say(f"starting {config.model} on the {'GPU' if slots[0].gpus else 'CPU'} with {pools} workers")
-    say(f"logs are in {cluster.log_directory()}")
-    supervisor = Supervisor(config, slots, stop, say)
+    policy = Policy(config, Roster.of(config, on_gpus=bool(slots[0].gpus)))
+    policy.found(slots, nodes)
+    return policy
+
+
+async def _check_redis(config: RedisConfig) -> None:
     try:
-        if addresses := supervisor.start(router_node=nodes[0]):
-            grpc_address, http_address = addresses
-            lifeline.hold(grpc_address, stop.request)
-            print(f"ready grpc={grpc_address} http={http_address}", flush=True)
-            supervisor.watch()
-    finally:
-        supervisor.stop()
+        async with aclosing(RedisRegistry(config, "", b"")) as registry:
+            await registry.membership()
+    except RegistryError as error:
+        raise DeployError(f"redis.url: {error}") from None
 
 
-def _join(address: str, give_up: Callable[[], bool]) -> bool:
+def _announce(config: Config, roster: Roster, folder: Folder | None, stop: StopRequest) -> None:
+    host, first = config.router.host, roster.seats[0]
+    addresses = [join_address(host, seat.ports[0]) for seat in roster.seats]
+    for address in addresses:
+        lifeline.hold(address, stop.request)
+    if folder:
+        folder.retain(addresses)
+    print(f"ready grpc={addresses[0]} http={join_address(host, first.ports[1])}", flush=True)
+
+
+def _stop(roster: Roster, stop: StopRequest, say: _Progress) -> None:
+    say(f"stopping; running streams have up to {roster.drain_s:g} s to finish")
+    actor = teardown.begin()
+    teardown.wait_for_end([actor], roster.drain_s + 4 * teardown.CLOSE_S, give_up=lambda: stop.urgent)
+    ray.kill(actor)
+    teardown.kill_all()
+
+
+def _join(address: str, name: str, give_up: Callable[[], bool]) -> bool:
     """Connects on a thread, because Ray retries a dead address for many minutes and cannot be interrupted."""
     joined: Future[bool] = Future()
 
     def connect() -> None:
         try:
-            cluster.connect(address)
+            cluster.connect(address, name)
             joined.set_result(True)
         except DeployError as error:
             joined.set_exception(error)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"9\n\x0eStatusResponse\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\"\x80\x01\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x13\n\x0bused_blocks\x18\x06 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x07 \x01(\r\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\".\n\x0cScaleRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"\x0f\n\rScaleResponse\"\x11\n\x0fShutdownRequest\"\x12\n\x10ShutdownResponse2\x82\x02\n\x0c\x41\x64minService\x12;\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x18.baton.v1.StatusResponse\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12\x38\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x17.baton.v1.ScaleResponse\x12\x41\n\x08Shutdown\x12\x19.baton.v1.ShutdownRequest\x1a\x1a.baton.v1.ShutdownResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"\x89\x01\n\x0eStatusResponse\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\'\n\x07routers\x18\x02 \x03(\x0b\x32\x16.baton.v1.RouterStatus\x12%\n\x06stores\x18\x03 \x03(\x0b\x32\x15.baton.v1.StoreStatus\"b\n\x0cRouterStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x14\n\x0cgrpc_address\x18\x04 \x01(\t\x12\x14\n\x0chttp_address\x18\x05 \x01(\t\"F\n\x0bStoreStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\"\x80\x01\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x13\n\x0bused_blocks\x18\x06 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x07 \x01(\r\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\".\n\x0cScaleRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"\x0f\n\rScaleResponse\"\x11\n\x0fShutdownRequest\"\x12\n\x10ShutdownResponse2\x82\x02\n\x0c\x41\x64minService\x12;\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x18.baton.v1.StatusResponse\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12\x38\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x17.baton.v1.ScaleResponse\x12\x41\n\x08Shutdown\x12\x19.baton.v1.ShutdownRequest\x1a\x1a.baton.v1.ShutdownResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,22 +33,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STATUSREQUEST']._serialized_start=34
   _globals['_STATUSREQUEST']._serialized_end=49
-  _globals['_STATUSRESPONSE']._serialized_start=51
-  _globals['_STATUSRESPONSE']._serialized_end=108
-  _globals['_WORKERSTATUS']._serialized_start=111
-  _globals['_WORKERSTATUS']._serialized_end=239
-  _globals['_DRAINREQUEST']._serialized_start=241
-  _globals['_DRAINREQUEST']._serialized_end=271
-  _globals['_DRAINRESPONSE']._serialized_start=273
-  _globals['_DRAINRESPONSE']._serialized_end=288
-  _globals['_SCALEREQUEST']._serialized_start=290
-  _globals['_SCALEREQUEST']._serialized_end=336
-  _globals['_SCALERESPONSE']._serialized_start=338
-  _globals['_SCALERESPONSE']._serialized_end=353
-  _globals['_SHUTDOWNREQUEST']._serialized_start=355
-  _globals['_SHUTDOWNREQUEST']._serialized_end=372
-  _globals['_SHUTDOWNRESPONSE']._serialized_start=374
-  _globals['_SHUTDOWNRESPONSE']._serialized_end=392
-  _globals['_ADMINSERVICE']._serialized_start=395
-  _globals['_ADMINSERVICE']._serialized_end=653
+  _globals['_STATUSRESPONSE']._serialized_start=52
+  _globals['_STATUSRESPONSE']._serialized_end=189
+  _globals['_ROUTERSTATUS']._serialized_start=191
+  _globals['_ROUTERSTATUS']._serialized_end=289
+  _globals['_STORESTATUS']._serialized_start=291
+  _globals['_STORESTATUS']._serialized_end=361
+  _globals['_WORKERSTATUS']._serialized_start=364
+  _globals['_WORKERSTATUS']._serialized_end=492
+  _globals['_DRAINREQUEST']._serialized_start=494
+  _globals['_DRAINREQUEST']._serialized_end=524
+  _globals['_DRAINRESPONSE']._serialized_start=526
+  _globals['_DRAINRESPONSE']._serialized_end=541
+  _globals['_SCALEREQUEST']._serialized_start=543
+  _globals['_SCALEREQUEST']._serialized_end=589
+  _globals['_SCALERESPONSE']._serialized_start=591
+  _globals['_SCALERESPONSE']._serialized_end=606
+  _globals['_SHUTDOWNREQUEST']._serialized_start=608
+  _globals['_SHUTDOWNREQUEST']._serialized_end=625
+  _globals['_SHUTDOWNRESPONSE']._serialized_start=627
+  _globals['_SHUTDOWNRESPONSE']._serialized_end=645
+  _globals['_ADMINSERVICE']._serialized_start=648
+  _globals['_ADMINSERVICE']._serialized_end=906
 # @@protoc_insertion_point(module_scope)

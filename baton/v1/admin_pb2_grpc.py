@@ -62,7 +62,7 @@ class AdminServiceServicer:
     """
 
     def Status(self, request, context):
-        """Lists the workers as they last reported themselves.
+        """Lists the workers, routers and stores as they last reported themselves.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -70,7 +70,7 @@ class AdminServiceServicer:
 
     def Drain(self, request, context):
         """Asks the supervisor to move a worker's streams away, stop it and replace it. Returns at once.
-        NOT_FOUND: there is no such worker.
+        NOT_FOUND: there is no such worker. FAILED_PRECONDITION: the supervisor or Redis is away.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -78,13 +78,14 @@ class AdminServiceServicer:
 
     def Scale(self, request, context):
         """Sets how many workers a pool should have. Those too many are drained. Returns at once.
+        RESOURCE_EXHAUSTED: too few GPUs. FAILED_PRECONDITION: the supervisor or Redis is away.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Shutdown(self, request, context):
-        """Asks the supervisor to finish the running streams and stop everything. Returns at once.
+        """Finishes the running streams and stops everything, with or without a supervisor. Returns at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,15 +34,17 @@ class AdminServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AdminServiceAsyncStub: ...
     Status: _grpc.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.StatusResponse]
-    """Lists the workers as they last reported themselves."""
+    """Lists the workers, routers and stores as they last reported themselves."""
     Drain: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]
     """Asks the supervisor to move a worker's streams away, stop it and replace it. Returns at once.
-    NOT_FOUND: there is no such worker.
+    NOT_FOUND: there is no such worker. FAILED_PRECONDITION: the supervisor or Redis is away.
     """
     Scale: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.ScaleResponse]
-    """Sets how many workers a pool should have. Those too many are drained. Returns at once."""
+    """Sets how many workers a pool should have. Those too many are drained. Returns at once.
+    RESOURCE_EXHAUSTED: too few GPUs. FAILED_PRECONDITION: the supervisor or Redis is away.
+    """
     Shutdown: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ShutdownRequest, _admin_pb2.ShutdownResponse]
-    """Asks the supervisor to finish the running streams and stop everything. Returns at once."""
+    """Finishes the running streams and stops everything, with or without a supervisor. Returns at once."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -50,15 +52,17 @@ class AdminServiceAsyncStub(AdminServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Status: _aio.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.StatusResponse]  # type: ignore[assignment]
-    """Lists the workers as they last reported themselves."""
+    """Lists the workers, routers and stores as they last reported themselves."""
     Drain: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]  # type: ignore[assignment]
     """Asks the supervisor to move a worker's streams away, stop it and replace it. Returns at once.
-    NOT_FOUND: there is no such worker.
+    NOT_FOUND: there is no such worker. FAILED_PRECONDITION: the supervisor or Redis is away.
     """
     Scale: _aio.UnaryUnaryMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.ScaleResponse]  # type: ignore[assignment]
-    """Sets how many workers a pool should have. Those too many are drained. Returns at once."""
+    """Sets how many workers a pool should have. Those too many are drained. Returns at once.
+    RESOURCE_EXHAUSTED: too few GPUs. FAILED_PRECONDITION: the supervisor or Redis is away.
+    """
     Shutdown: _aio.UnaryUnaryMultiCallable[_admin_pb2.ShutdownRequest, _admin_pb2.ShutdownResponse]  # type: ignore[assignment]
-    """Asks the supervisor to finish the running streams and stop everything. Returns at once."""
+    """Finishes the running streams and stops everything, with or without a supervisor. Returns at once."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """Inspects, resizes and stops a cluster."""
@@ -69,7 +73,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.StatusResponse, _abc.Awaitable[_admin_pb2.StatusResponse]]:
-        """Lists the workers as they last reported themselves."""
+        """Lists the workers, routers and stores as they last reported themselves."""
 
     @_abc_1.abstractmethod
     def Drain(
@@ -78,7 +82,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.DrainResponse, _abc.Awaitable[_admin_pb2.DrainResponse]]:
         """Asks the supervisor to move a worker's streams away, stop it and replace it. Returns at once.
-        NOT_FOUND: there is no such worker.
+        NOT_FOUND: there is no such worker. FAILED_PRECONDITION: the supervisor or Redis is away.
         """
 
     @_abc_1.abstractmethod
@@ -87,7 +91,9 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.ScaleRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ScaleResponse, _abc.Awaitable[_admin_pb2.ScaleResponse]]:
-        """Sets how many workers a pool should have. Those too many are drained. Returns at once."""
+        """Sets how many workers a pool should have. Those too many are drained. Returns at once.
+        RESOURCE_EXHAUSTED: too few GPUs. FAILED_PRECONDITION: the supervisor or Redis is away.
+        """
 
     @_abc_1.abstractmethod
     def Shutdown(
@@ -95,6 +101,6 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.ShutdownRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ShutdownResponse, _abc.Awaitable[_admin_pb2.ShutdownResponse]]:
-        """Asks the supervisor to finish the running streams and stop everything. Returns at once."""
+        """Finishes the running streams and stops everything, with or without a supervisor. Returns at once."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

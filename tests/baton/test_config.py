@@ -79,7 +79,11 @@ def test_an_unsupported_feature_may_be_turned_off(load):
         ("decode: {replica: 2}", "decode: unknown key 'replica'; did you mean 'replicas'?"),
         ("zzz: 1", "the keys here are model, prefill, decode, store, router"),
         ("decode: {max_model_len: 9}", "vLLM's arguments go under `engine`"),
-        ("redis: {url: x}", "one router needs no Redis"),
+        ("redis: {url: x}", "redis.url: should be like redis://"),
+        ("redis: {}", "redis.url: is required"),
+        ("router: {replicas: 2}", "router.replicas above 1 needs `redis"),
+        ("router: {replicas: 3, grpc_port: 7000, http_port: 7002}", "at least that far apart"),
+        ("router: {replicas: 2, grpc_port: 65535}", "above 65535"),
         ("model: a\nstore:\nmodel: b", "line 3: 'model' is given twice, first on line 1"),
         ("decode: {engine: {max-model-len: 1, max_model_len: 2}}", "max_model_len is given twice"),
         ("decode: {replicas: 0}", "decode.replicas: should be greater than or equal to 1"),
@@ -112,3 +116,28 @@ def test_an_error_is_one_line_with_the_file_and_the_cause(load, content, expecte
 def test_a_missing_file(tmp_path):
     with pytest.raises(ConfigError, match=r"absent\.yaml: No such file"):
         load_config(tmp_path / "absent.yaml")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "redis: 'redis://:sesame@h'",
+        "redis:redis://:sesame@h",
+        "redis: {'redis://:sesame@h'}",
+        "redis: {url: ['redis://:sesame@h']}",
+        "redis: {url: 'http://:sesame@h'}",
+        "redis: {url: 'redis://user:sesame/x@h'}",
+        "redis: {url: 'redis://sesame:12?x@h'}",
+        "{redis: {url: 'redis://:sesame@h'}, decod: {}}",
+    ],
+)
+def test_no_error_repeats_a_password(tmp_path, text):
+    (path := tmp_path / "cluster.yaml").write_text(text)
+    with pytest.raises(ConfigError) as error:
+        load_config(path)
+    assert "sesame" not in str(error.value)
+
+
+def test_a_printed_config_hides_the_password():
+    config = Config(redis={"url": "rediss://user:sesame@h:6380/2"})
+    assert "sesame" not in repr(config) + config.model_dump_json()

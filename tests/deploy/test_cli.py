@@ -47,7 +47,7 @@ def test_status_json_includes_zeros(router):
     worker = {"id": "decode-0", "role": "decode", "state": "ready", "pid": 7}
     counts = {"running": 0, "used_blocks": 0, "total_blocks": 9}
     output = baton("status", "--json", "--address", router.address).stdout
-    assert json.loads(output) == {"workers": [worker | counts]}
+    assert json.loads(output) == {"workers": [worker | counts], "routers": [], "stores": []}
 
 
 def test_status_table(router):
@@ -79,7 +79,9 @@ if asked.wait(20):
         assert stopped.exists()
 
 
-@pytest.mark.parametrize("command", [["status"], ["down"], ["generate", "hi"]])
+@pytest.mark.parametrize(
+    "command", [["status"], ["down"], ["generate", "hi"], ["drain", "decode-0"], ["scale", "decode", "2"]]
+)
 def test_no_cluster(closed_address, command):
     assert_fails(baton(*command, "--address", closed_address), f"no cluster answers at {closed_address}")
 

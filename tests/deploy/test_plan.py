@@ -1,7 +1,7 @@
 import pytest
 
 from baton.config import Config
-from deploy.environment import worker_defaults
+from deploy.environment import cpu_worker_defaults, node_defaults
 from deploy.errors import DeployError
 from deploy.plan import Node, plan
 
@@ -15,17 +15,17 @@ def pool(replicas=1, ranks=1, share=1):
 
 
 def places(slots):
-    return {slot.worker_id: (slot.node.id, slot.gpus) for slot in slots}
+    return [(slot.role, slot.node.id, slot.gpus) for slot in slots]
 
 
 def test_few_cores_never_block():
     slots = plan(Config(decode=pool(2, ranks=2)), [node(cores=1)])
-    assert places(slots) == {"prefill-0": ("a", 0), "decode-0": ("a", 0), "decode-1": ("a", 0)}
+    assert places(slots) == [("prefill", "a", 0), ("decode", "a", 0), ("decode", "a", 0)]
 
 
 def test_cpu_workers_spread_and_spare_a_node_without_cores():
     slots = plan(Config(), [node("head", cores=0), node("a"), node("b")])
-    assert places(slots) == {"prefill-0": ("a", 0), "decode-0": ("b", 0)}
+    assert places(slots) == [("prefill", "a", 0), ("decode", "b", 0)]
 
 
 def test_the_cpu_platform_can_be_forced():
@@ -34,7 +34,7 @@ def test_the_cpu_platform_can_be_forced():
 
 def test_an_exactly_sized_cluster_fits_large_workers_first():
     slots = plan(Config(prefill=pool(2), decode=pool(ranks=4)), [node("a", gpus=4), node("b", gpus=2)])
-    assert places(slots) == {"decode-0": ("a", 4), "prefill-0": ("b", 1), "prefill-1": ("b", 1)}
+    assert places(slots) == [("decode", "a", 4), ("prefill", "b", 1), ("prefill", "b", 1)]
 
 
 def test_shares_fill_a_gpu_exactly():
@@ -65,12 +65,13 @@ def test_cpu_ranks_share_their_nodes_cores(monkeypatch, cores, exported, threads
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     if exported:
         monkeypatch.setenv("OMP_NUM_THREADS", exported)
-    slots = plan(Config(decode=pool(ranks=2)), [node(cores=cores)])
-    defaults = worker_defaults(slots[0], slots)
+    defaults = cpu_worker_defaults(node(cores=cores), ranks_on_node=3)
     assert (defaults["OMP_NUM_THREADS"], defaults["BATON_PLATFORM"]) == (threads, "cpu")
     assert defaults["UCX_NET_DEVICES"] == "lo"
 
 
 def test_a_gpu_worker_on_a_network_keeps_its_platform_and_interfaces():
-    slots = plan(Config(), [node(gpus=2, address="192.0.2.1")])
-    assert worker_defaults(slots[0], slots) == {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "192.0.2.1"}
+    assert node_defaults(node(gpus=2, address="192.0.2.1")) == {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "192.0.2.1",
+    }

@@ -4,12 +4,14 @@ import asyncio
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -19,7 +21,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from tapping import TapControl
 
-from baton import AsyncClient, Client
+from baton import AsyncClient, BatonError, Client
 from router.forecast import HISTORY
 
 BATON = str(Path(sys.executable).with_name("baton"))
@@ -65,6 +67,45 @@ class Cluster:
         self.process, self.grpc, self.tap = process, grpc, TapControl(folder)
         self.http = httpx.Client(base_url=f"http://{http}", trust_env=False, timeout=120)
         self.client = Client(grpc)
+        self.folder = folder
+
+    def log(self):
+        """What every supervisor of this cluster has printed."""
+        return (self.folder / "stderr").read_text()
+
+    def kill_supervisor(self):
+        self.process.kill()
+        self.process.communicate()
+
+    def adopt(self):
+        """Runs `baton up` again, and returns the addresses in its ready line."""
+        self.process = self.up()
+        return ready_addresses(self.process, self.folder)
+
+    def processes(self):
+        """All that runs under the private Ray cluster's keeper."""
+        found = []
+        for keeper in self.keepers:
+            with suppress(psutil.NoSuchProcess):
+                found += [keeper, *keeper.children(recursive=True)]
+        return found
+
+    def ray_head(self):
+        """The private Ray cluster's GCS."""
+        (head,) = [p for keeper in self.keepers for p in keeper.children() if p.name() == "gcs_server"]
+        return head
+
+    def members(self, address=None):
+        """Workers, routers and stores by id, as a router lists them. Empty if it does not answer."""
+        try:
+            with Client(address or self.grpc) as client:
+                status = client.status()
+        except BatonError:
+            return {}
+        return {member.id: member for member in (*status.workers, *status.routers, *status.stores)}
+
+    def states(self, kind, address=None):
+        return {name: member.state for name, member in self.members(address).items() if name.startswith(kind)}
 
     async def answer(self, tokens, sampling, on_token=None):
         responses = []
@@ -128,26 +169,61 @@ async def eventually(condition, timeout_s=60):
         await asyncio.sleep(0.01)
 
 
-def start(folder, config):
+def wait_for(condition, timeout_s=60):
+    """`eventually` without an event loop. Returns what the condition gave."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+def has_ended(process):
+    """For a pid or a `psutil.Process`. An orphan may stay a zombie."""
+    try:
+        process = psutil.Process(process) if isinstance(process, int) else process
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def start(folder, config, command=(BATON,), environment=None):
     config = {**config, "router": {"grpc_port": 0, "http_port": 0, **config.get("router", {})}}
     (folder / "baton.yaml").write_text(yaml.safe_dump(config))
-    environment = {**os.environ, "BATON_TAP": str(folder), "PYTHONPATH": str(Path(__file__).parent)}
-    with (folder / "stderr").open("w") as stderr:
-        command = [BATON, "up", "baton.yaml"]
+    support = {"BATON_TAP": str(folder), "PYTHONPATH": str(Path(__file__).parent)}
+    with (folder / "stderr").open("a") as stderr:
         return subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True
+            [*command, "up", "baton.yaml"],
+            cwd=folder,
+            env={**os.environ, **support, **(environment or {})},
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            text=True,
         )
 
 
+def ready_addresses(process, folder):
+    ready = re.fullmatch(r"ready grpc=(\S+) http=(\S+)\n", process.stdout.readline())
+    assert ready, (folder / "stderr").read_text()
+    return ready.groups()
+
+
 @contextmanager
-def running(folder, config):
-    with start(folder, config) as process:
-        try:
-            ready = re.fullmatch(r"ready grpc=(\S+) http=(\S+)\n", process.stdout.readline())
-            assert ready, (folder / "stderr").read_text()
-            descendants = psutil.Process(process.pid).children(recursive=True)
-            yield Cluster(process, *ready.groups(), folder)
-        finally:
-            process.terminate()
-        assert process.wait(90) == 0
-        assert not psutil.wait_procs(descendants, 10)[1], "processes outlived the cluster"
+def running(folder, config, **options):
+    """`options` are those of `start`. On leaving, the cluster must stop cleanly and leave no process."""
+    process, cluster = start(folder, config, **options), None
+    try:
+        cluster = Cluster(process, *ready_addresses(process, folder), folder)
+        cluster.up = partial(start, folder, config, **options)
+        cluster.keepers = psutil.Process(process.pid).children()
+        yield cluster
+    finally:
+        descendants = cluster.processes() if cluster else []
+        process = cluster.process if cluster else process
+        unsupervised = cluster and process.poll() == -signal.SIGKILL
+        if unsupervised:
+            subprocess.run([BATON, "down", "--address", cluster.grpc], capture_output=True, timeout=90)
+        process.terminate()
+        process.communicate(timeout=90)
+    assert unsupervised or process.returncode == 0, (folder / "stderr").read_text()
+    wait_for(lambda: all(map(has_ended, descendants)), 10)
