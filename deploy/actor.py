@@ -23,8 +23,6 @@ from deploy.environment import THREADS
 from deploy.pulse import Brief, Pulse
 
 _POLL_S = 0.05
-_STORE_RETRY_S = 1
-_STORE_ATTEMPTS = 10
 # How long a drained server waits to tell the supervisor that its end is no failure.
 _FAREWELL_S = 1
 
@@ -114,20 +112,13 @@ class Server:
         teardown.begin_when_unsupervised()
 
     def _run_worker(self) -> None:
-        in_use, failures = None, 0
+        in_use = None
         while True:
             brief = self._brief
             if brief.stores != in_use and (in_use or brief.may_serve):
-                try:
-                    self._server.use_stores(*brief.stores)
-                except Exception:  # A store may have died since the brief.
-                    if (failures := failures + 1) >= _STORE_ATTEMPTS and self._state == "starting":
-                        raise
-                    traceback.print_exc()
-                    time.sleep(_STORE_RETRY_S)
-                else:
-                    in_use = brief.stores
-                    self._become_ready()
+                self._server.use_stores(*brief.stores)
+                in_use = brief.stores
+                self._become_ready()
             time.sleep(_POLL_S)
 
     def _become_ready(self) -> None:

@@ -51,6 +51,9 @@ def run(config: Config, name: str, folder: Folder | None, stop: StopRequest) -> 
             cleanup.callback(private_ray.stop_unless_retained, folder)
             # A join that has begun is left to finish: Ray's client does not survive losing its cluster.
             joined = _join(private_ray.start(folder), name, give_up=lambda: False)
+            leaving = threading.Event()
+            cleanup.callback(leaving.set)
+            threading.Thread(target=_end_with_ray, args=(folder, leaving), daemon=True).start()
         else:
             say(f"joining the Ray cluster at {(address := str(environment.ray_address()))}")
             joined = _join(address, name, give_up=lambda: stop.requested)
@@ -59,6 +62,15 @@ def run(config: Config, name: str, folder: Folder | None, stop: StopRequest) -> 
             stop.catch_signals()  # Ray has installed a handler that prints a stack trace.
             _serve(config, folder, stop, say)
     say("stopped")
+
+
+def _end_with_ray(folder: Folder, leaving: threading.Event) -> None:
+    """The main thread would wait a minute for the head to come back."""
+    folder.wait_for_end()
+    if not leaving.is_set():
+        with suppress(OSError):
+            print("error: the private Ray cluster has died, and every process with it", file=sys.stderr)
+        os._exit(1)
 
 
 def _serve(config: Config, folder: Folder | None, stop: StopRequest, say: _Progress) -> None:

@@ -3,16 +3,27 @@ import socket
 import subprocess
 import sys
 
+import grpc
 import pytest
 from typer.testing import CliRunner
 
+from baton.v1 import admin_pb2
 from deploy.cli import app
 from tests.baton.stub_router import StubRouter
 
 
+class OrderedRouter(StubRouter):
+    def Drain(self, request, context):
+        self.requests.append(request)
+        return admin_pb2.DrainResponse()
+
+    def Scale(self, request, context):
+        context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"no GPUs for {request.replicas} {request.role}")
+
+
 @pytest.fixture
 def router():
-    with StubRouter() as router:
+    with OrderedRouter() as router:
         yield router
 
 
@@ -53,6 +64,12 @@ def test_status_json_includes_zeros(router):
 def test_status_table(router):
     header, row = baton("status", "--address", router.address).stdout.splitlines()
     assert header.index("STATE") == row.index("ready")
+
+
+def test_drain_is_silent_and_scale_reports_a_refusal(router):
+    result = baton("drain", "decode-0", "--address", router.address)
+    assert (result.exit_code, result.output, router.requests[0].worker) == (0, "", "decode-0")
+    assert_fails(baton("scale", "decode", "9", "--address", router.address), "no GPUs for 9 decode")
 
 
 def test_down_waits_for_the_port_to_close(router):
