@@ -36,8 +36,10 @@ class Profile:
     batches: tuple[int, ...]  # whose decode step is timed
     overload: tuple[int, int, int]  # requests, prompt tokens, output tokens
     mixed: tuple[int, int, int]  # prompt tokens, shortest output, longest output
+    failover: tuple[int, int]  # requests, prompt tokens
     warm_batch: tuple[int, int]  # requests, and enough output tokens for them to decode together
     retention_interval: int = 256
+    decoders: int = 1  # Baton's
 
     def engine_arguments(self, role: Role) -> dict[str, Any]:
         return {**self.engine, "max_num_batched_tokens": self.batch_tokens[role]}
@@ -78,6 +80,7 @@ CPU = Profile(
     batches=(2, 4),
     overload=(10, 40, 120),
     mixed=(100, 20, 80),
+    failover=(3, 300),
     warm_batch=(3, 20),
 )
 
@@ -116,6 +119,7 @@ GPU = Profile(
     batches=(16, 64),
     overload=(60, 8_000, 2_000),
     mixed=(2_000, 250, 2_000),
+    failover=(16, 32_000),
     warm_batch=(36, 100),
 )
 

@@ -26,6 +26,7 @@ from stages import SYSTEMS, Plan, Run, Stage
 from system import Rig
 
 _WIND_DOWN_S = 15
+_USUAL = ["latency", "steps", "overload", "mixed"]
 
 
 def size(text: str) -> int:
@@ -78,7 +79,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--profile", choices=PROFILES, required=True)
     add("--out", type=Path, required=True, help="the folder for results.json, results.md and logs.txt")
     add("--stage", type=stage, action="append", metavar="SYSTEMS[:SCENARIOS]", help="up together; repeatable")
-    add("--scenarios", type=names_from(SCENARIOS), default=list(SCENARIOS), help="in order (default: all)")
+    add("--scenarios", type=names_from(SCENARIOS), default=_USUAL, help=f"default: {','.join(_USUAL)}")
     add("--seed", type=int, default=0)
     add("--deadline", type=positive, default=math.inf, help="seconds until everything has been stopped")
     add("--start-timeout", type=positive, default=360, help="seconds for a system to start (default: 360)")
@@ -92,6 +93,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--decode-pool", type=size, metavar="SIZE")
     add("--store", type=size, metavar="SIZE", help="host memory of Baton's store and of stock-tuned")
     add("--retention-interval", type=positive, metavar="TOKENS", help="between stock-tuned's checkpoints")
+    add("--decoders", type=positive, help="Baton's; drain and kill need 2")
     add("--latency-prompts", type=numbers, metavar="TOKENS,...")
     add("--repeats", type=positive, help="of each latency request")
     add("--overload", type=three_numbers, metavar="REQUESTS,PROMPT,OUTPUT")
@@ -104,6 +106,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("a system can be in one stage only")
     if (arguments.check or arguments.baton_engine) and "baton" not in systems:
         parser.error("--check and --baton-engine need baton in a stage")
+    for each in arguments.stage:
+        named = {entry.partition("@")[0] for entry in each.scenarios or arguments.scenarios}
+        if named & {"drain", "kill"} and "baton" in each.systems and arguments.decoders != 2:
+            parser.error("drain and kill need --decoders 2")
     if arguments.experts and arguments.profile != "gpu":
         parser.error("--experts needs the gpu profile")
     return arguments

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 
+from failover import drain, kill
 from measures import Figures, Trace, full_batch_step_ms, latency_figures, load_figures
 from report import Result, describe
 from system import MB_MOVED, System
@@ -61,7 +62,14 @@ async def mixed(system: System, workloads: Workloads, result: Result) -> None:
     await _load(system, workloads.mixed(), result)
 
 
-SCENARIOS: dict[str, Scenario] = {"latency": latency, "steps": steps, "overload": overload, "mixed": mixed}
+SCENARIOS: dict[str, Scenario] = {
+    "latency": latency,
+    "steps": steps,
+    "overload": overload,
+    "mixed": mixed,
+    "drain": drain,
+    "kill": kill,
+}
 
 
 async def _load(system: System, requests: Sequence[Request], result: Result) -> None:

@@ -1,17 +1,20 @@
 """Baton, started with `baton up` and driven over gRPC."""
 
 import asyncio
+import os
 import re
+import signal
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from baton.client import AsyncClient
+from baton.v1.admin_pb2 import WorkerStatus
 from measures import Figures, Trace
 from processes import Process, script
 from profiles import Profile
@@ -31,7 +34,8 @@ def cluster_config(profile: Profile, model: str, extra_engine: Mapping[str, Any]
     pools = {
         role: {
             "pool_bytes": profile.pool_bytes(role),
-            "gpu_share": 0.5,
+            "replicas": profile.decoders if role == "decode" else 1,
+            "gpu_share": 100 // (1 + profile.decoders) / 100,
             "engine": {**profile.engine_arguments(role), **extra_engine},
         }
         for role in ("prefill", "decode")
@@ -41,16 +45,18 @@ def cluster_config(profile: Profile, model: str, extra_engine: Mapping[str, Any]
 
 
 class Baton(System):
-    def __init__(self, rig: Rig, extra_engine: Mapping[str, Any]) -> None:
-        super().__init__("baton", rig)
+    def __init__(self, rig: Rig, extra_engine: Mapping[str, Any], name: str = "baton") -> None:
+        super().__init__(name, rig)
         self.grpc_address = self.http_address = ""
         self._config = cluster_config(rig.profile, rig.model, extra_engine)
-        self._log = rig.scratch / "baton-up.log"
+        if name == "baton-no-checkpoints":
+            self._config["decode"]["checkpoint_tokens"] = 0
+        self._log = rig.scratch / f"{name}-up.log"
         self._process: Process | None = None
         self._client: AsyncClient | None = None
 
     async def start(self) -> None:
-        config = self.rig.scratch / "baton.yaml"
+        config = self.rig.scratch / f"{self.name}.yaml"
         config.write_text(yaml.safe_dump(self._config))
         self._process = Process([script("baton"), "up", str(config)], self.rig.profile.environment, self._log)
         while not (ready := _READY.search(self._log.read_text(errors="replace"))):
@@ -88,6 +94,36 @@ class Baton(System):
                     trace.decoder_s = trace.tokens_s[1]
                 if trace.should_close:
                     return
+
+    @asynccontextmanager
+    async def one_decoder(self) -> AsyncIterator[WorkerStatus]:
+        """Yields the decoder that gets every new stream, since the other is frozen meanwhile."""
+        busy, other = await self._decoders_when(lambda ready: len(ready) == 2)
+        os.kill(other.pid, signal.SIGSTOP)
+        try:
+            await self._decoders_when(lambda ready: len(ready) == 1)
+            yield busy
+        finally:
+            os.kill(other.pid, signal.SIGCONT)
+        await self._decoders_when(lambda ready: len(ready) == 2)
+
+    async def take_out(self, decoder: WorkerStatus, *, kill: bool) -> None:
+        """Returns when no more tokens can come from it."""
+        assert self._client
+        if kill:
+            os.kill(decoder.pid, signal.SIGKILL)
+        else:
+            await self._client.drain(decoder.id)
+        while any(w.id == decoder.id and w.running for w in (await self._client.status()).workers):  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+    async def _decoders_when(self, condition: Callable[[list[WorkerStatus]], bool]) -> list[WorkerStatus]:
+        assert self._client
+        while True:
+            workers = (await self._client.status()).workers
+            if condition(ready := [w for w in workers if (w.role, w.state) == ("decode", "ready")]):
+                return ready
+            await asyncio.sleep(0.1)
 
     async def counters(self) -> Counter[str]:
         names = [_BYTES, *_COUNTS.values()]

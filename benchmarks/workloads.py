@@ -42,6 +42,12 @@ class Workloads:
             demand += self.profile.decode_bytes(prompt_tokens + output_tokens)
         return requests
 
+    def failover(self) -> list[Request]:
+        """They run until the client closes them."""
+        count, prompt_tokens = self.profile.failover
+        output_tokens = self.profile.engine["max_model_len"] - prompt_tokens
+        return [self.request(prompt_tokens, output_tokens) for _ in range(count)]
+
     def batch(self, count: int) -> list[Request]:
         """Short prompts whose answers are long enough to overlap."""
         return [self.request(_BATCH_PROMPT, 2 * self.profile.warm_batch[1]) for _ in range(count)]

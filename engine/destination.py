@@ -62,7 +62,8 @@ class PoolDestination:
         await self._resident.replay_grammar()
 
         def start() -> None:
-            self._engine.pool.publish(self._body)
+            if not self._prefill_only:  # There vLLM names the blocks itself, and allows no second name.
+                self._engine.pool.publish(self._body)
             request.status, request.prefill_stats = RequestStatus.WAITING, None
             request.num_computed_tokens = cursor.position
             self._engine.run(request, self._prefill_only)
