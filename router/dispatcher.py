@@ -7,8 +7,7 @@
 5. If a placement fails at any point, the stream is queued again, ahead of new ones, with the tokens
    that its client has and its last checkpoint. The next placement has a new ticket, so nothing from
    the last one gets through.
-6. After two failures in a row it may be their cause, so it is on trial: it shares no worker with
-   another that is.
+6. If that happens twice in a row, it goes on trial.
 
 A stream fails for two reasons only: a role has had no worker for `outage_s`, or `MAX_FAILURES`
 placements failed in a row.
@@ -25,18 +24,17 @@ from router.migration import Migrations
 from router.orders import Cancel, Fail, Order, Start
 from router.placement import Member, Placement
 from router.queue import LANES, FairQueue
-from router.stream import TRIAL_FAILURES, Stage, Stream
+from router.stream import Stage, Stream
+from router.trials import MAX_FAILURES, Trials
 
 Payload = TypeVar("Payload")
 
 # Time is counted in ticks, so that a router which was itself frozen blames nobody.
 TICK_S = 0.25
-MAX_FAILURES = 5
-# A placement has not failed "in a row" if it came this far.
-SOUND_TOKENS = 16
 MAX_RETRY_S = 60
 # The time between two starts is averaged over about this many.
 PACE_STARTS = 256
+_NOBODY = frozenset[str]()
 
 
 class Dispatcher(Generic[Payload]):
@@ -56,10 +54,9 @@ class Dispatcher(Generic[Payload]):
         self._tick = self._outage_ticks = 0
         self._suspect_ticks = math.ceil(health.suspect_s / TICK_S)
         self._max_outage_ticks = health.outage_s / TICK_S
-        # Sets in a repeatable order. Those that wait for their `due_tick`: to be queued, or to have moved.
-        self._resting: dict[Stream, None] = {}
+        self._trials = Trials()
+        # Those whose decoder owes a first token by their `due_tick`. A dict, for a repeatable order.
         self._moving: dict[Stream, None] = {}
-        self._on_trial: dict[Stream, None] = {}
 
     # From clients.
 
@@ -82,10 +79,11 @@ class Dispatcher(Generic[Payload]):
             self.submit(stream)
             return
         stream.checkpoint = pb.Checkpoint(ticket=ticket, stores=member.load.stores)
-        if ticket in self.placed or ticket in self.migrations.by_ticket:  # Its client has called twice.
-            self.submit(stream)
+        if ticket in self.placed or ticket in self.migrations.by_ticket or ticket in member.adopting:
+            self.submit(stream)  # Its client has called twice.
             return
-        stream.stage, stream.ticket, stream.decoder = Stage.DECODING, ticket, decoder
+        stream.stage, stream.ticket, stream.decoder = Stage.ADOPTING, ticket, decoder
+        member.adopting.add(ticket)
         self.placed[ticket] = stream
         self.placement.bind(decoder, stream)
         self._orders.append(Start(decoder, ticket, stream, adopt=True))
@@ -104,12 +102,16 @@ class Dispatcher(Generic[Payload]):
     # From workers.
 
     def worker_lost(self, worker: str) -> None:
+        if not self.placement.lacks():
+            self._outage_ticks = 0
         member = self.placement.leave(worker)
         for stream in list(member.streams):
             self._take_off(member, stream, f"{worker} was lost")
 
     def event(self, worker: str, event: pb.Event) -> list[tuple[Stream, Payload]]:
         """Returns what to deliver now, in order."""
+        if event.kind in (pb.EVENT_KIND_GRANTED, pb.EVENT_KIND_REFUSED):
+            self.placement.members[worker].adopting.discard(event.ticket)
         migration = self.migrations.by_ticket.get(event.ticket)
         if (stream := migration.stream if migration else self.placed.get(event.ticket)) is None:
             if event.kind == pb.EVENT_KIND_GRANTED:  # Nobody else would give this room back.
@@ -119,6 +121,9 @@ class Dispatcher(Generic[Payload]):
             if stream.stage is Stage.RESERVING:
                 stream.admitted = True
                 self._prefill(stream)
+            elif stream.stage is Stage.ADOPTING and worker == stream.decoder:
+                stream.stage = Stage.DECODING
+                return self._deliver_early(stream)
         elif event.kind == pb.EVENT_KIND_CHECKPOINTED:
             stream.checkpoint = pb.Checkpoint()  # A copy, which does not keep the whole report alive.
             stream.checkpoint.CopyFrom(event.checkpoint)
@@ -133,8 +138,7 @@ class Dispatcher(Generic[Payload]):
             self._await_step(stream)
             return self._deliver_early(stream)
         else:
-            self._withdraw(stream, Stage.QUEUED)
-            self.submit(stream)
+            self._requeue(stream)
         return []
 
     def output(
@@ -151,9 +155,8 @@ class Dispatcher(Generic[Payload]):
                 return []
             if not stream.has_stepped:
                 self._stepped(stream)
-            if stream.failures and len(stream.output) >= stream.sound_at:
-                stream.failures = 0
-                self._on_trial.pop(stream, None)
+            if stream.failures:
+                self._trials.advanced(stream)
         elif stream.stage is not Stage.PREFILLING:
             return []
         else:
@@ -177,7 +180,7 @@ class Dispatcher(Generic[Payload]):
             if self.placement.ready[member.info.role]:  # Otherwise it is their best hope.
                 for stream in list(member.streams):
                     # Every sound engine may freeze over the same new kernel. Only a death ends a stream.
-                    if stream.failures < MAX_FAILURES - 1:
+                    if stream.failures < MAX_FAILURES - 1 or stream in member.asked:
                         self._take_off(member, stream, f"{member.info.id} made no progress")
         for stream in [stream for stream in self._moving if stream.due_tick <= self._tick]:
             if self.placement.members[stream.decoder].is_suspect:
@@ -187,8 +190,7 @@ class Dispatcher(Generic[Payload]):
         for migration in list(self.migrations.by_stream.values()):
             if self._tick - migration.started_tick > self._suspect_ticks:
                 self.migrations.abort(migration.stream, self._tick)
-        for stream in [stream for stream in self._resting if stream.due_tick <= self._tick]:
-            del self._resting[stream]
+        for stream in self._trials.rested(self._tick):
             self.submit(stream)
         self.migrations.spread(self._tick)
 
@@ -210,28 +212,22 @@ class Dispatcher(Generic[Payload]):
             if lacking and self._outage_ticks >= self._max_outage_ticks:
                 self._fail(stream, f"no {lacking} worker is alive")
                 continue
-            shunned = self._shunned_by(stream) if stream.failures else ()
+            shunned = taken = self._trials.taken() if stream.on_trial else _NOBODY
+            if stream.shuns and self.placement.has_peer(stream.shuns):
+                shunned = taken | {stream.shuns}
             prefiller, decoder = self.placement.prefiller(long, shunned), None
             if prefiller:
                 decoder = self.placement.decoder(stream, spared, shunned) if stream.needs_decoder else ""
             if prefiller and decoder is not None:
                 self._place(stream, prefiller, decoder, now_s)
-            elif stream.shuns:
+            elif stream.shuns and not stream.on_trial:  # One failure is no reason to wait.
                 stream.shuns = ""
-            elif shunned:
-                self._withdraw(stream, Stage.RESTING)
+            elif taken:
                 self._rest(stream, 1)
             else:
                 lanes.remove(long)
                 # Let the roomiest decoder drain for it, or smaller streams could pass it for ever.
-                spared += bool(prefiller)
-
-    def _shunned_by(self, stream: Stream) -> set[str]:
-        others = self._on_trial if stream.on_trial else ()
-        return {
-            stream.shuns,
-            *(worker for other in others for worker in (other.prefiller, other.decoder)),
-        } - {""}
+                spared += 1 + len(shunned) if prefiller else 0
 
     def _place(self, stream: Stream, prefiller: str, decoder: str, now_s: float) -> None:
         is_new = not stream.epoch and not stream.admitted
@@ -241,8 +237,7 @@ class Dispatcher(Generic[Payload]):
             self._starts += 1
         stream.ticket, stream.prefiller, stream.decoder = stream.next_ticket(), prefiller, decoder
         self.placed[stream.ticket] = stream
-        if stream.on_trial:
-            self._on_trial[stream] = None
+        self._trials.placed(stream)
         self.placement.bind(prefiller, stream)
         if decoder:
             self.placement.bind(decoder, stream)
@@ -289,45 +284,40 @@ class Dispatcher(Generic[Payload]):
             self._orders.append(Cancel(worker, stream.ticket))
             stream.prefiller = ""
         elif stream in member.asked:  # It never got there.
-            self._withdraw(stream, Stage.QUEUED)
-            self.submit(stream)
+            self._requeue(stream)
         else:
             self._retry(stream, reason)
 
     def _withdraw(self, stream: Stream, stage: Stage) -> None:
         if stream.stage is Stage.QUEUED:
             self.queue.remove(stream)
-        elif stream.stage is Stage.RESTING:
-            del self._resting[stream]
         elif self.placed.get(stream.ticket) is stream:
             del self.placed[stream.ticket]
             self.migrations.abort(stream, self._tick)
             self._moving.pop(stream, None)
-            self._on_trial.pop(stream, None)
             for worker in filter(None, (stream.prefiller, stream.decoder)):
                 self.placement.unbind(worker, stream)
                 self._orders.append(Cancel(worker, stream.ticket, final=stage is Stage.ENDED))
+        self._trials.withdrawn(stream)
         stream.stage, stream.prefiller, stream.decoder, stream.early = stage, "", "", []
         stream.has_stepped = False
 
     def _retry(self, stream: Stream, reason: str, moving: bool = False) -> None:
-        stream.failures += 1
-        stream.sound_at = len(stream.output) + SOUND_TOKENS
-        # Either end of a move may be at fault, or the way between them.
-        stream.shuns = (stream.decoder, stream.prefiller)[stream.failures % 2] if moving else ""
+        rest_ticks = self._trials.failed(stream, moving)
         if stream.failures >= MAX_FAILURES:
             self._fail(stream, f"{MAX_FAILURES} placements failed in a row; the last: {reason}")
-        elif stream.on_trial:
-            stream.checkpoint = None  # That may be the cause.
-            self._withdraw(stream, Stage.RESTING)
-            self._rest(stream, 1 << 2 * (stream.failures - TRIAL_FAILURES))
+        elif rest_ticks:
+            self._rest(stream, rest_ticks)
         else:
-            self._withdraw(stream, Stage.QUEUED)
-            self.submit(stream)
+            self._requeue(stream)
+
+    def _requeue(self, stream: Stream) -> None:
+        self._withdraw(stream, Stage.QUEUED)
+        self.submit(stream)
 
     def _rest(self, stream: Stream, ticks: int) -> None:
-        stream.due_tick = self._tick + ticks
-        self._resting[stream] = None
+        self._withdraw(stream, Stage.RESTING)
+        self._trials.rest(stream, self._tick + ticks)
 
     def _fail(self, stream: Stream, reason: str) -> None:
         self._withdraw(stream, Stage.ENDED)

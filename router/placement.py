@@ -30,6 +30,8 @@ class Member:
     streams: dict[Stream, None] = field(default_factory=dict)
     # Those of them that its load does not count yet, with their tokens.
     asked: dict[Stream, int] = field(default_factory=dict)
+    # The tickets that it has been asked to hand over, until it answers.
+    adopting: set[str] = field(default_factory=set)
     # A decoder's room beyond its streams' growth, as last forecast. It holds until one of them ends.
     headroom_blocks: float = math.inf
     silent_ticks: int = 0
@@ -86,6 +88,11 @@ class Placement:
     def lacks(self) -> str | None:
         """A role that has no worker."""
         return "prefill" if not self._roles["prefill"] else "decode" if not self._roles["decode"] else None
+
+    def has_peer(self, worker: str) -> bool:
+        """It takes new streams, and so does another of its role."""
+        member = self.members.get(worker)
+        return member is not None and member.is_ready and self.ready[member.info.role] > 1
 
     def is_long(self, stream: Stream) -> bool:
         return stream.prefill_tokens > self._long_tokens

@@ -16,6 +16,8 @@ class Stage(enum.Enum):
     RESERVING = enum.auto()
     # The prefill worker's token has not arrived.
     PREFILLING = enum.auto()
+    # Its decoder has been asked to hand it over. Tokens may still be on their way to an earlier call.
+    ADOPTING = enum.auto()
     DECODING = enum.auto()
     # Its client is not reading, so no worker holds it.
     SUSPENDED = enum.auto()
@@ -43,7 +45,7 @@ class Stream:
     ticket: str = ""
     prefiller: str = ""
     decoder: str = ""
-    # The decoder's outputs that overtook the prefill worker's token.
+    # The decoder's outputs that overtook the prefill worker's token, or its own grant of an adoption.
     early: list[Any] = field(default_factory=list)
     # Its present decoder has produced a token.
     has_stepped: bool = False

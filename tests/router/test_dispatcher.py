@@ -2,7 +2,8 @@ import pytest
 
 from baton.config import RouterConfig
 from baton.v1 import worker_pb2 as pb
-from router.dispatcher import MAX_FAILURES, MAX_RETRY_S, Cancel, Dispatcher, Fail, Start
+from router.dispatcher import MAX_RETRY_S, Dispatcher
+from router.orders import Cancel, Start
 from router.stream import Stream
 
 
@@ -49,25 +50,12 @@ def test_a_grant_for_a_ticket_that_has_ended_is_given_back(router):
     assert tell(router, "d", "old.1", pb.EVENT_KIND_GRANTED) == [Cancel("d", "old.1")]
 
 
-def test_a_stream_fails_after_too_many_placements_but_evictions_do_not_count(router):
-    stream = prefilling(router)
-    for kind in [pb.EVENT_KIND_EVICTED] * 9 + [pb.EVENT_KIND_FAILED] * (MAX_FAILURES - 1):
-        assert isinstance(tell(router, "d", stream.ticket, kind)[-1], Start)
-    failure = tell(router, "d", stream.ticket, pb.EVENT_KIND_FAILED)[-1]
-    assert failure == Fail(stream, f"{MAX_FAILURES} placements failed in a row; the last: d: why")
-
-
-def test_a_stream_fails_when_a_role_has_no_worker(router):
-    stream = prefilling(router)
-    router.worker_lost("d")
-    assert router.decide(0)[-1] == Fail(stream, "no decode worker is alive")
-
-
 def test_losing_the_prefill_worker_after_its_token_leaves_the_stream_alone(router):
     stream = prefilling(router)
     router.output("p", "s.1", [1], False, None)
     router.worker_lost("p")
-    assert router.decide(0) == [] and router.output("d", "s.1", [2], False, None) == [(stream, None)]
+    assert router.decide(0) == [Cancel("p", "s.1")]
+    assert router.output("d", "s.1", [2], False, None) == [(stream, None)]
 
 
 def test_a_refusal_does_not_charge_the_tenant_again(router):

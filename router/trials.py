@@ -1,0 +1,58 @@
+"""Streams whose placements fail, which may be the cause. No I/O, no clock.
+
+After two failures in a row a stream is on trial: it shares no worker with another that is, so one
+that kills its workers takes no other down with it. It also rests before each new placement, ever longer.
+"""
+
+from router.stream import TRIAL_FAILURES, Stream
+
+MAX_FAILURES = 5
+# A placement has not failed "in a row" if it came this far.
+SOUND_TOKENS = 16
+
+
+class Trials:
+    def __init__(self) -> None:
+        # Sets in a repeatable order.
+        self._placed: dict[Stream, None] = {}
+        self._resting: dict[Stream, None] = {}
+
+    def failed(self, stream: Stream, moving: bool) -> int:
+        """Its placement has failed, in a move or otherwise. Returns the ticks to rest before the next."""
+        stream.failures += 1
+        stream.sound_at = len(stream.output) + SOUND_TOKENS
+        # Either end of a move may be at fault, or the way between them.
+        stream.shuns = (stream.decoder, stream.prefiller)[stream.failures % 2] if moving else ""
+        if not stream.on_trial:
+            return 0
+        stream.checkpoint = None  # That may be the cause.
+        return 4 ** (stream.failures - TRIAL_FAILURES)
+
+    def placed(self, stream: Stream) -> None:
+        if stream.on_trial:
+            self._placed[stream] = None
+
+    def advanced(self, stream: Stream) -> None:
+        """Its decoder has produced a token."""
+        if len(stream.output) >= stream.sound_at:
+            stream.failures = 0
+            self._placed.pop(stream, None)
+
+    def withdrawn(self, stream: Stream) -> None:
+        self._placed.pop(stream, None)
+        self._resting.pop(stream, None)
+
+    def taken(self) -> frozenset[str]:
+        """The workers that have a stream on trial."""
+        return frozenset(w for stream in self._placed for w in (stream.prefiller, stream.decoder) if w)
+
+    def rest(self, stream: Stream, until_tick: int) -> None:
+        stream.due_tick = until_tick
+        self._resting[stream] = None
+
+    def rested(self, tick: int) -> list[Stream]:
+        """Those that may be queued again."""
+        streams = [stream for stream in self._resting if stream.due_tick <= tick]
+        for stream in streams:
+            del self._resting[stream]
+        return streams
