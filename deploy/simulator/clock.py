@@ -28,6 +28,8 @@ class Clock:
         self.now_s = 0.0
         self._events: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
         self._order = itertools.count()
+        # How many more events may run.
+        self.budget = 0
 
     def at(self, time_s: float, action: Callable[..., object], *arguments: Any) -> None:
         heapq.heappush(self._events, (time_s, next(self._order), action, arguments))
@@ -35,23 +37,45 @@ class Clock:
     def after(self, delay_s: float, action: Callable[..., object], *arguments: Any) -> None:
         heapq.heappush(self._events, (self.now_s + delay_s, next(self._order), action, arguments))
 
-    def run(self, max_events: int) -> bool:
-        """Returns whether the events ran out."""
+    def run(self) -> bool:
+        """Returns whether the events ran out before the budget."""
         events = self._events
-        for _ in range(max_events):
-            if not events:
-                break
+        while events and self.budget:
+            self.budget -= 1
             self.now_s, _, action, arguments = heapq.heappop(events)
             action(*arguments)
         return not events
 
 
+class Process:
+    """While it is frozen, its timers and messages wait in order."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.is_frozen = False
+        self._held: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
+
+    def after(self, delay_s: float, action: Callable[..., object], *arguments: Any) -> None:
+        self._clock.after(delay_s, self.call, action, *arguments)
+
+    def call(self, action: Callable[..., object], *arguments: Any) -> None:
+        if self.is_frozen:
+            self._held.append((action, arguments))
+        else:
+            action(*arguments)
+
+    def thaw(self) -> None:
+        self.is_frozen, held, self._held = False, self._held, []
+        for action, arguments in held:
+            action(*arguments)
+
+
 class Task:
-    def __init__(self, clock: Clock, steps: Steps, on_end: Callable[[], None]) -> None:
-        self._clock, self._steps, self._on_end = clock, steps, on_end
+    def __init__(self, process: Process, steps: Steps, on_end: Callable[[], object] = lambda: None) -> None:
+        self._process, self._steps, self._on_end = process, steps, on_end
         self._signal: Signal | None = None
         self.cancelled = False
-        clock.after(0, self._resume)
+        process.after(0, self._resume)
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -60,7 +84,7 @@ class Task:
     def wake(self) -> None:
         if signal := self._signal:
             self._signal, signal.waiter, signal.is_set = None, None, False
-            self._clock.after(0, self._resume)
+            self._process.after(0, self._resume)
 
     def _resume(self) -> None:
         wait = None if self.cancelled else next(self._steps, None)
@@ -72,4 +96,4 @@ class Task:
             if wait.is_set or self.cancelled:
                 self.wake()
         else:
-            self._clock.after(wait, self._resume)
+            self._process.after(wait, self._resume)

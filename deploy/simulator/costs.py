@@ -40,6 +40,10 @@ class Costs:
     store_bytes_per_s: float
     message_s: float
 
+    def read_s(self, tokens: int) -> float:
+        """For a snapshot from another worker or node."""
+        return self.move_s + self.hand_off_token_s * tokens
+
 
 # V4-Flash's 43 layers with 32 experts on one H200. docs/simulator.md lists the measurements.
 H200 = Costs(

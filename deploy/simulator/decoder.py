@@ -1,26 +1,39 @@
 """A decode worker around the production policy. Mirrors `decode.worker`."""
 
 import math
-from collections.abc import Generator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Mapping
+from contextlib import ExitStack, closing
 
 from baton.v1 import worker_pb2 as pb
 from decode.policy import DecodePolicy
+from deploy.simulator.checkpoints import Checkpoints
 from deploy.simulator.clock import Signal, Steps
+from deploy.simulator.emigrant import Emigrant
+from deploy.simulator.job import Job
+from deploy.simulator.link import Link
+from deploy.simulator.orphans import Orphans
 from deploy.simulator.prefiller import Prefiller
-from deploy.simulator.store import Snapshot, Store
-from deploy.simulator.worker import Job, Worker
+from deploy.simulator.store import Cache, Node, Snapshot, Store
+from deploy.simulator.worker import Worker
 from deploy.simulator.world import ViolationError, World
 from kvtransfer.errors import MoveError, StoreFullError
 
 
 class Decoder(Worker):
-    def __init__(self, world: World, name: str, store: Store, sources: Mapping[str, Prefiller]) -> None:
+    def __init__(
+        self, world: World, name: str, node: Node, stores: Mapping[str, Store], sources: Mapping[str, Worker]
+    ) -> None:
         super().__init__(world, name, "decode")
-        self._store, self._sources, self._clock = store, sources, world.clock
+        self._node, self._sources, self._clock = node, sources, world.clock
+        info, scenario = self.info, world.scenario
         self._policy = DecodePolicy(
-            self.info.total_blocks, self.info.max_requests, self.footprint, world.scenario.max_stall_s
+            info.total_blocks,
+            info.max_requests,
+            self.footprint,
+            scenario.max_stall_s,
+            scenario.checkpoint_tokens,
         )
+        self._checkpoints, self._orphans = Checkpoints(self, node, stores, self._copy), Orphans(self)
         self._copies_end_s = 0.0
         # For the checks: who is on the way out, since when each victim has stalled, and the last failed save.
         self._leaving: set[str] = set()
@@ -39,18 +52,19 @@ class Decoder(Worker):
 
     def serve(self, job: Job) -> Steps:
         resident = job.resident
-        yield from self._hand_off(job)
+        yield from self._immigrate(job) if job.start.predecessor else self._hand_off(job)
         while True:
             yield job.turn
-            resident.paused = True
+            self.engine.pause(resident, job)
+            store = self._node.store
             with ExitStack() as stored:
                 try:
-                    snapshot = yield from self._save(job, stored)
+                    snapshot = yield from self._save(job, store, stored)
                 except MoveError:
                     self._failed_save_s = self._clock.now_s
                     if self._policy.may_stay(job.ticket, self._clock.now_s):
                         self._leaving.discard(job.ticket)
-                        self.engine.run(resident)
+                        self.engine.resume(resident, job)
                         continue
                     self._evict(job, "evictions")
                     return
@@ -62,14 +76,25 @@ class Decoder(Worker):
                 yield job.turn
                 yield from self._allocate(job, resident.tokens - 1)
                 yield from self._copy(snapshot.size_bytes)
-                self._store.read(snapshot)
+                store.read(snapshot)
                 self._commit(job)
 
     def release(self, job: Job) -> None:
+        self._checkpoints.release(job)
+        self._orphans.release(job)
         self._end_stall(job.ticket)
         self._leaving.discard(job.ticket)
         self._policy.remove(job.ticket)
         self._decide()
+
+    def abandon(self, job: Job) -> None:
+        if self.world.scenario.requests[job.start.request].resumable and job.has_stepped:
+            self._orphans.keep(job)
+        else:
+            job.task.cancel()
+
+    def adopt(self, link: Link, ticket: str, known: list[int]) -> None:
+        self._orphans.adopt(link, ticket, known)
 
     def stepped(self, tickets: list[str]) -> None:
         for ticket in tickets:
@@ -79,7 +104,8 @@ class Decoder(Worker):
         self._decide()
 
     def load(self) -> pb.Load:
-        return pb.Load(running=len(self.jobs), room_blocks=self._policy.room_blocks)
+        stores = [node.store.address for node in (self._node, self._node.backup) if node]
+        return pb.Load(room_blocks=self._policy.room_blocks, retracted=self._policy.retracted, stores=stores)
 
     def on_shortage(self) -> None:
         self.world.counts["shortages"] += 1
@@ -93,39 +119,61 @@ class Decoder(Worker):
             raise ViolationError(f"{self.name} is empty, but offers {self._policy.room_blocks} blocks")
 
     def _hand_off(self, job: Job) -> Steps:
-        costs, prefiller = self.world.scenario.costs, self._sources[job.start.source]
+        prefiller = self._sources[job.start.source]
+        assert isinstance(prefiller, Prefiller)
         yield from self._allocate(job, job.start.tokens)
         source = yield from prefiller.pin(job.ticket)
-        yield costs.move_s + costs.hand_off_token_s * job.start.tokens
-        self._may_fail()
-        prefiller.confirm(source)
+        yield self.world.scenario.costs.read_s(job.start.tokens)
+        self.may_fail()
+        yield from prefiller.confirm(source)
         source.turn.set()
         job.resident.tokens, job.resident.last_token = source.resident.tokens, source.resident.last_token
         self._commit(job)
 
-    def _allocate(self, job: Job, position: int) -> Steps:
-        def attempt() -> bool:
-            if not (allocated := self.pool.allocate(job.resident, position)):
-                self.on_shortage()
-            return allocated
+    def _immigrate(self, job: Job) -> Steps:
+        resident, start, costs = job.resident, job.start, self.world.scenario.costs
+        yield from self._allocate(job, start.tokens - 1, tail=False)
+        yield from self._sources[start.source].until()
+        with closing(Emigrant(self._sources[start.source], start.predecessor)) as source:
+            yield from source.body()
+            yield costs.read_s(start.tokens)
+            yield from source.tail()
+            tokens, last_token = source.resident.tokens, source.resident.last_token
+            yield from self._take_blocks(lambda: self.pool.add_tail(resident, tokens - 1))
+            yield costs.read_s(tokens - start.tokens)
+            self.may_fail()
+            yield from source.confirm()
+        resident.tokens, resident.last_token = tokens, last_token
+        self._commit(job)
+        self.world.counts["migrations"] += 1
+        self._policy.arrived(job.ticket, tokens)
 
-        yield from self.engine.until(attempt)
+    def _allocate(self, job: Job, position: int, tail: bool = True) -> Steps:
+        yield from self._take_blocks(lambda: self.pool.allocate(job.resident, position, tail))
         self._policy.allocated(job.ticket, job.resident.rows)
         self._decide()
+
+    def _take_blocks(self, take: Callable[[], bool]) -> Steps:
+        def attempt() -> bool:
+            if not (taken := take()):
+                self.on_shortage()
+            return taken
+
+        yield from self.engine.until(attempt)
 
     def _commit(self, job: Job) -> None:
         self.pool.publish(job.resident)
         self.engine.run(job.resident)
 
-    def _save(self, job: Job, stored: ExitStack) -> Generator[Signal | float, None, Snapshot]:
+    def _save(self, job: Job, store: Store, stored: ExitStack) -> Generator[Signal | float, None, Snapshot]:
         resident = job.resident
         if not self.world.scenario.store_rows:
             raise StoreFullError("there is no store")
         yield from self.engine.until(lambda: resident.settled == resident.scheduled)
-        snapshot = self._store.write(resident)
-        stored.callback(self._store.release, snapshot)
+        snapshot = store.write(Cache.of(resident))
+        stored.callback(store.release, snapshot)
         yield from self._copy(snapshot.written_bytes)
-        self._store.commit(snapshot)
+        store.commit(snapshot)
         return snapshot
 
     def _copy(self, size_bytes: int) -> Steps:
@@ -133,15 +181,11 @@ class Decoder(Worker):
         costs, now_s = self.world.scenario.costs, self._clock.now_s
         self._copies_end_s = max(self._copies_end_s, now_s) + size_bytes / costs.store_bytes_per_s
         yield self._copies_end_s - now_s + costs.move_s
-        self._may_fail()
-
-    def _may_fail(self) -> None:
-        if self.world.happens(self.world.scenario.faults.failed_moves, "failed moves"):
-            raise MoveError("an injected fault")
+        self.may_fail()
 
     def _evict(self, job: Job, count: str) -> None:
         self.world.counts[count] += 1
-        job.link.event(job.ticket, pb.EVENT_KIND_EVICTED)
+        job.tell(pb.EVENT_KIND_EVICTED)
         job.task.cancel()
 
     def _decide(self) -> None:
@@ -151,6 +195,8 @@ class Decoder(Worker):
             self._stalls[ticket] = self._clock.now_s
         for ticket in decisions.retract + decisions.restore:
             self.jobs[ticket].turn.set()
+        for ticket, position in decisions.checkpoint:
+            self._checkpoints.take(self.jobs[ticket], position)
         for ticket in decisions.revoke:
             self._evict(self.jobs[ticket], "revocations")
 
@@ -159,7 +205,8 @@ class Decoder(Worker):
         if (since_s := self._stalls.pop(ticket, None)) is None or not scenario.check_stalls:
             return
         stall_s = self._clock.now_s - since_s
-        if stall_s > scenario.max_stall_s and self._failed_save_s < since_s - scenario.max_stall_s:
+        excused_s = max(self._failed_save_s, self.world.stopped_until_s)
+        if stall_s > scenario.max_stall_s and excused_s < since_s - scenario.max_stall_s:
             raise ViolationError(
                 f"{ticket} stalled for {stall_s:.3f} s on {self.name}, with room in the store"
             )

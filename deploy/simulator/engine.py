@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from deploy.simulator.clock import Signal, Steps
+from deploy.simulator.clock import Process, Signal, Steps
 from deploy.simulator.costs import Step
 from deploy.simulator.pool import BlockPool, Resident
 from deploy.simulator.world import World, next_token
@@ -16,6 +16,7 @@ class Engine:
     def __init__(
         self,
         world: World,
+        process: Process,
         pool: BlockPool,
         cost: Step,
         prefill_only: bool,
@@ -29,15 +30,29 @@ class Engine:
         self.chunk_tokens = 0
         self._in_flight = deque[tuple[Batch, float]]()
         self._waiters: list[Signal] = []
+        self._process = process
+        self.is_hung = self._step_is_held = False
 
     def run(self, resident: Resident) -> None:
         resident.paused = resident.gone = False
         self.running[resident] = None
         self._changed()
 
+    def pause(self, resident: Resident, pauser: object) -> None:
+        """Until every pauser has let it resume, or it leaves."""
+        resident.pausers.add(pauser)
+        resident.paused = True
+
+    def resume(self, resident: Resident, pauser: object) -> None:
+        resident.pausers.discard(pauser)
+        if not resident.pausers and resident in self.running:
+            self.run(resident)
+
     def remove(self, resident: Resident) -> None:
         """Free its blocks, after any step that still writes them."""
         resident.gone = True
+        resident.departures += 1
+        resident.pausers.clear()
         self.running.pop(resident, None)
         if resident.settled == resident.scheduled:
             self._pool.free(resident)
@@ -45,9 +60,17 @@ class Engine:
 
     def until(self, condition: Callable[[], bool]) -> Steps:
         """Try the condition whenever something may have changed."""
-        while not condition():
+        while self.is_hung or self._process.is_frozen or not condition():
             self._waiters.append(signal := Signal())
             yield signal
+
+    def go_on(self) -> None:
+        """After a hang or a freeze."""
+        self.is_hung = False
+        if self._step_is_held:
+            self._step_is_held = False
+            self._end_step()
+        self._changed()
 
     def wake_waiters(self) -> None:
         while self._waiters:
@@ -59,7 +82,7 @@ class Engine:
 
     def _changed(self) -> None:
         self.wake_waiters()
-        if not self._in_flight:  # Otherwise the engine's thread is waiting for a step.
+        if not self._in_flight and not self.is_hung:  # Otherwise its thread is waiting for a step.
             self._advance()
 
     def _advance(self) -> None:
@@ -69,7 +92,7 @@ class Engine:
         if self._in_flight:
             world.stepping_engines += 1
             slowdown = world.stepping_engines if scenario.one_device else 1
-            world.clock.after(self._in_flight[0][1] * slowdown, self._end_step)
+            self._process.after(self._in_flight[0][1] * slowdown, self._end_step)
 
     def _schedule(self) -> bool:
         batch: Batch = []
@@ -95,7 +118,11 @@ class Engine:
         return bool(batch)
 
     def _end_step(self) -> None:
+        if self.is_hung:
+            self._step_is_held = True
+            return
         self._world.stepping_engines -= 1
+        self._world.last_step_s = self._world.clock.now_s
         sampled = []
         for resident, position in self._in_flight[0][0]:
             resident.settled = position

@@ -16,6 +16,16 @@ class Start(NamedTuple):
     tokens: int
     max_tokens: int
     source: str
+    predecessor: str
+    checkpoint: pb.Checkpoint | None
+    adopt: bool
+
+
+class Command(NamedTuple):
+    ticket: str
+    # Unset: cancel.
+    start: Start | None = None
+    final: bool = False
 
 
 class Output(NamedTuple):
@@ -49,26 +59,32 @@ class Link:
     def __init__(
         self,
         world: World,
-        obey: Callable[["Link", str, Start | None], None],
+        on_command: Callable[["Link", Command | None], None],
         on_report: Callable[[Report, pb.Load], None],
         on_loss: Callable[[], None],
         is_current: Callable[[str], bool],
     ) -> None:
-        self._world, self._faults = world, world.scenario.faults
-        self._obey, self._on_report, self._on_loss, self._is_current = obey, on_report, on_loss, is_current
+        """`on_command` gets None when the connection has ended."""
+        self._world, self._faults, self._is_current = world, world.scenario.faults, is_current
+        self._on_command, self._on_report, self._on_loss = on_command, on_report, on_loss
         self._down, self._up = _Direction(world), _Direction(world)
-        self._open = True
+        self.is_open = True
         self._told = pb.Load()
         # What the worker has to tell next.
         self.report = Report()
 
-    def command(self, ticket: str, start: Start | None = None) -> None:
-        for _ in range(1 + self._world.happens(self._faults.duplicates, "duplicates")):
-            self._down.send(self._obey, self, ticket, start)
-        self._echo(ticket, lambda: self._down.send(self._obey, self, ticket, start))
+    def command(self, command: Command) -> None:
+        self._command(command)
+        if command.start and command.start.adopt:  # A worker answers each one, so it must come once.
+            return
+        if self._world.happens(self._faults.duplicates, "duplicates"):
+            self._command(command)
+        self._echo(command.ticket, lambda: self._command(command))
 
-    def event(self, ticket: str, kind: pb.EventKind.ValueType) -> None:
-        event = pb.Event(ticket=ticket, kind=kind)
+    def event(
+        self, ticket: str, kind: pb.EventKind.ValueType, checkpoint: pb.Checkpoint | None = None
+    ) -> None:
+        event = pb.Event(ticket=ticket, kind=kind, checkpoint=checkpoint)
         self.report.events += [event] * (1 + self._world.happens(self._faults.duplicates, "duplicates"))
         self._echo(ticket, lambda: self._send(Report(events=[event])))
 
@@ -81,11 +97,18 @@ class Link:
                 self._echo(report.outputs[0].ticket, lambda: self._send(Report(report.outputs[:1])))
 
     def close(self) -> None:
-        self._open = False
-        self._up.send(self._on_loss)
+        """Each side hears of it after all that was already on its way."""
+        if self.is_open:
+            self.is_open = False
+            self._up.send(self._on_loss)
+            self._down.send(self._on_command, self, None)
+
+    def _command(self, command: Command) -> None:
+        if self.is_open:
+            self._down.send(self._on_command, self, command)
 
     def _send(self, report: Report) -> None:
-        if self._open:
+        if self.is_open:
             self._up.send(self._on_report, report, self._told)
 
     def _echo(self, ticket: str, send: Callable[[], None]) -> None:

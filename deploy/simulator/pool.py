@@ -30,6 +30,9 @@ class Resident:
     # Its full body blocks as it was loaded.
     rows: list[int] = field(default_factory=list)
     paused: bool = False
+    pausers: set[object] = field(default_factory=set)
+    # Counts the times that it left the engine.
+    departures: int = 0
     gone: bool = False
 
 
@@ -70,20 +73,28 @@ class BlockPool:
         resident.blocks, resident.scheduled = blocks, scheduled
         return True
 
-    def allocate(self, resident: Resident, position: int) -> bool:
-        """Take the blocks of a snapshot, sharing the common ones that are here."""
-        shared = self._common_rows[: resident.common_blocks]
-        blocks = self.blocks_at(position, position)
+    def allocate(self, resident: Resident, position: int, tail: bool = True) -> bool:
+        """Take the blocks of a snapshot or of its body, sharing the common ones that are here."""
+        body_blocks = position // self._layout.block_tokens
+        shared = self._common_rows[: min(resident.common_blocks, body_blocks)]
+        blocks = self.blocks_at(position, position) if tail else body_blocks
         if blocks - len(shared) > self.free_blocks:
             return False
         self.meter()
         self._residents.add(resident)
         self.free_blocks -= blocks - len(shared)
-        fresh = itertools.islice(self._row_numbers, position // self._layout.block_tokens - len(shared))
+        fresh = itertools.islice(self._row_numbers, body_blocks - len(shared))
         resident.blocks, resident.rows = blocks, [*shared, *fresh]
         resident.settled = resident.scheduled = position
         self._holders.update(resident.rows)
         return True
+
+    def add_tail(self, resident: Resident, position: int) -> bool:
+        """Take the rest of a snapshot that has its body, which may have grown since."""
+        if self.blocks_at(position, position) - resident.blocks > self.free_blocks:
+            return False
+        resident.settled = position
+        return self.grow(resident, position)
 
     def publish(self, resident: Resident) -> None:
         self._common_rows += resident.rows[len(self._common_rows) : resident.common_blocks]

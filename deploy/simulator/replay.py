@@ -21,7 +21,9 @@ def replay_of(
         _pool(config, "decode", decode),
         store_rows=min(config.store.bytes // V4_FLASH.row_bytes, MAX_STORE_ROWS),
         router=config.router,
+        health=config.health,
         max_stall_s=config.decode.max_stall_s,
+        checkpoint_tokens=config.decode.checkpoint_tokens,
         batch_tokens=_engine_count(config, "prefill", "max_num_batched_tokens", Scenario.batch_tokens),
         check_stalls=False,
     )

@@ -1,13 +1,22 @@
 """What is simulated: a cluster, its requests and its faults."""
 
+import enum
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from baton.config import Role, RouterConfig
+from baton.config import HealthConfig, Role, RouterConfig
 from deploy.simulator.costs import H200, V4_FLASH, Costs
 from kvtransfer.layout import Layout
 from router.forecast import Forecast
+
+
+class Poison(NamedTuple):
+    """A worker of these roles dies when it computes any token of the answer after this many."""
+
+    after_tokens: int = 0
+    roles: tuple[Role, ...] = ("prefill", "decode")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +35,10 @@ class Request:
     patience_s: float | None = None
     # After this many tokens, the client reads nothing for this many seconds.
     pause: tuple[int, float] | None = None
+    # Its client calls again if its call breaks, which it does this long after it arrived.
+    resumable: bool = True
+    breaks_s: tuple[float, ...] = ()
+    poison: Poison | None = None
 
 
 class Pool(NamedTuple):
@@ -34,11 +47,26 @@ class Pool(NamedTuple):
     max_requests: int = 256
 
 
-class Loss(NamedTuple):
+class Kind(enum.Enum):
+    CRASH = "lost workers"
+    # The decoders of one node, and its store.
+    NODE_LOSS = "lost nodes"
+    # The engine makes no step, but the worker answers.
+    HANG = "hangs"
+    # The whole process stops, and its connections stay open.
+    FREEZE = "freezes"
+    DRAIN = "drains"
+    # One router's connection to one worker breaks.
+    CUT = "cut links"
+    ROUTER_LOSS = "lost routers"
+
+
+class Incident(NamedTuple):
     time_s: float
-    role: Role
-    # Unset: never.
-    replaced_after_s: float | None = None
+    kind: Kind
+    role: Role = "decode"
+    # Until the victim goes on or is replaced. What stops for longer than `health.kill_s` is killed.
+    lasts_s: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -50,7 +78,11 @@ class Faults:
     # The chance that a message comes again after its ticket has ended, which gRPC itself never does.
     echoes: float = 0
     failed_moves: float = 0
-    losses: Sequence[Loss] = ()
+    incidents: Sequence[Incident] = ()
+    # How long it takes to replace a worker that was poisoned or killed.
+    restart_s: float = 60
+    # The most that a client takes to call again.
+    recall_s: float = 0.1
 
 
 @dataclass(frozen=True)
@@ -58,11 +90,16 @@ class Scenario:
     requests: Sequence[Request]
     prefill: Pool
     decode: Pool
-    # Of the one store that all decoders share.
+    # Of each node's store.
     store_rows: int
+    # The decoders are dealt out to these. Each node's checkpoints are copied to the next.
+    nodes: int = 1
     routers: int = 1
     router: RouterConfig = field(default_factory=RouterConfig)
+    health: HealthConfig = field(default_factory=HealthConfig)
     max_stall_s: float = 1
+    checkpoint_tokens: int = 256
+    orphan_s: float = 30
     batch_tokens: int = 8192
     steps_in_flight: int = 2
     # All engines take turns on one device.

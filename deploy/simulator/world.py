@@ -1,5 +1,6 @@
 """What all parts of one simulation share."""
 
+import math
 import random
 from collections import Counter
 
@@ -18,6 +19,10 @@ def next_token(request: int, position: int, previous: int) -> int:
     return (previous * 48_271 + position * 7_919 + request) % VOCABULARY
 
 
+def continuation(request: int, position: int, previous: int, count: int) -> list[int]:
+    return [previous := next_token(request, position + index, previous) for index in range(count)]
+
+
 class World:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
@@ -25,6 +30,9 @@ class World:
         self.random = random.Random(scenario.seed)
         self.counts = Counter[str]()
         self.stepping_engines = 0
+        self.last_step_s = 0.0
+        # Until when some worker is hung or frozen.
+        self.stopped_until_s = -math.inf
 
     def happens(self, chance: float, name: str) -> bool:
         if not chance or self.random.random() >= chance:

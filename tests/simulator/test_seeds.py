@@ -3,6 +3,7 @@
 import pytest
 
 from decode.policy import DecodePolicy, Stage
+from deploy.simulator.scenario import Kind
 from deploy.simulator.seeds import SeedError, run_seeds, scenario_of
 from deploy.simulator.simulation import simulate
 from kvtransfer.layout import Footprint
@@ -10,17 +11,19 @@ from kvtransfer.shelf import Shelf
 from prefill.policy import PrefillPolicy
 from router import dispatcher
 from router.dispatcher import Dispatcher
-from router.placement import Placement
 
-SEEDS = range(500)
+SEEDS = range(1000)
 
 
 def test_every_seed_passes_and_together_they_meet_every_fault():
-    stages = ("queued", "reserving", "prefilling", "decoding", "suspended")
+    stages = ("queued", "reserving", "prefilling", "decoding", "suspended", "resting")
     assert set(run_seeds(SEEDS)) >= {
         *(f"cancels while {stage}" for stage in stages),
         *(f"requests {end}" for end in ("finished", "refused", "failed", "too long")),
-        *("duplicates", "echoes", "failed moves", "lost prefill workers", "lost decode workers"),
+        *("duplicates", "echoes", "failed moves", "poisoned workers", "broken calls"),
+        *(kind.value for kind in Kind),
+        *(f"failures by {cause}" for cause in ("poison", "faults", "an outage")),
+        *("migrations", "checkpoints", "recoveries", "adoptions", "refused adoptions", "expired orphans"),
         *("refused grants", "retractions", "evictions", "revocations", "shortages", "suspensions"),
     }
 
@@ -78,16 +81,15 @@ def reuse_tickets(place, router, stream, *rest):
 
 
 def ignore_late_grants(event, router, worker, news):
-    if news.ticket in router.placed:
-        event(router, worker, news)
+    known = news.ticket in router.placed or news.ticket in router.migrations.by_ticket
+    return event(router, worker, news) if known else []
 
 
-def forget_the_streams(leave, placement, worker):
-    leave(placement, worker)
-    return []
+def forget_the_streams(_, router, member, stream, reason):
+    router.suspend(stream)
 
 
-def give_up_at_once(_, router, stream, reason):
+def give_up_at_once(_, router, stream, reason, moving=False):
     router._fail(stream, reason)
 
 
@@ -113,13 +115,13 @@ def never_restore(decide, policy, now_s):
         (Dispatcher, "_place", reuse_tickets, "wrong token|deadlock|livelock"),
         (Dispatcher, "event", ignore_late_grants, "still holds|deadlock"),
         (Dispatcher, "_retry", give_up_at_once, "failed without cause"),
-        (Placement, "leave", forget_the_streams, "deadlock"),
+        (Dispatcher, "_take_off", forget_the_streams, "deadlock"),
     ],
     ids=lambda value: value.__name__ if callable(value) else "",
 )
 def test_a_broken_policy_fails_a_seed_that_replays(monkeypatch, owner, method, sabotage, violation):
     original = getattr(owner, method)
-    monkeypatch.setattr(owner, method, lambda *arguments: sabotage(original, *arguments))
+    monkeypatch.setattr(owner, method, lambda *arguments, **named: sabotage(original, *arguments, **named))
     with pytest.raises(SeedError, match=f"ViolationError: .*({violation})") as first:
         run_seeds(SEEDS)
     seed = int(str(first.value).rpartition("baton simulate --seed ")[2])
