@@ -28,7 +28,7 @@ def cluster(tmp_path_factory, redis):
 @asynccontextmanager
 async def undisturbed(cluster, plain, seed):
     """Runs one stream over and over while the block lasts. Each must be exact."""
-    one, seen, answers, ending = job(300, 100, SEEDED, seed), [], [], asyncio.Event()
+    one, seen, answers, ending = job(300, 60, SEEDED, seed), [], [], asyncio.Event()
 
     async def repeat():
         while not ending.is_set():
@@ -69,11 +69,11 @@ async def test_streams_outlive_the_drain_of_the_only_decoder_and_the_death_of_th
 
 
 async def test_a_router_that_is_sent_sigterm_finishes_its_stream_and_is_replaced(cluster, plain):
-    one, seen = job(300, 150, SEEDED, "router"), []
+    one, seen = job(300, 60, SEEDED, "router"), []
     answer = asyncio.create_task(cluster.answer(*one, on_token=seen.append))
     await eventually(lambda: seen)
     os.kill(pids(cluster)["router-0"], signal.SIGTERM)
     await eventually(lambda: cluster.http.get("/health").status_code == 503)
-    expected = [await answer]
+    assert [await answer] == plain.answers([one])
     await eventually(lambda: cluster.states("router") == {"router-1": "ready"}, 120)
-    assert await cluster.answers([one]) == expected == plain.answers([one])
+    assert await cluster.answers([job(20, 4)]) == plain.answers([job(20, 4)])

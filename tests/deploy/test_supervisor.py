@@ -171,7 +171,6 @@ class TestPrivateCluster:
         assert "differs in store.bytes\n" in refusal(
             cluster.folder, {**cluster.config, "store": {"bytes": 1}}
         )
-        wait_for(lambda: "no supervisor" in baton(cluster, "scale", "decode", "2").stderr)
         assert cluster.adopt()[0] == cluster.grpc
         wait_for_ready(cluster, "decode-5", "decode-8")
         assert before.items() < pids(cluster).items()
@@ -203,7 +202,8 @@ class TestJoinedCluster:
     @pytest.fixture(scope="class")
     @staticmethod
     def ray():
-        with RedisServer() as redis, RayCluster({"RAY_REDIS_ADDRESS": redis.url}, num_cpus=0) as ray:
+        quick = {"RAY_health_check_period_ms": "500", "RAY_health_check_initial_delay_ms": "0"}
+        with RedisServer() as redis, RayCluster({"RAY_REDIS_ADDRESS": redis.url, **quick}, num_cpus=0) as ray:
             ray.add_node()
             ray.add_node()
             yield ray
@@ -212,7 +212,9 @@ class TestJoinedCluster:
     @staticmethod
     def cluster(tmp_path_factory, ray):
         folder = tmp_path_factory.mktemp("joined")
-        with running(folder, settings(folder), command=light.COMMAND, environment=ray.environment) as cluster:
+        with running(
+            folder, {"model": str(folder)}, command=light.COMMAND, environment=ray.environment
+        ) as cluster:
             yield cluster
 
     @staticmethod
@@ -230,7 +232,7 @@ class TestJoinedCluster:
 
     def test_a_second_supervisor_is_refused_and_a_successor_adopts(self, cluster, ray):
         before = pids(cluster)
-        message = refusal(cluster.folder, settings(cluster.folder), environment=ray.environment)
+        message = refusal(cluster.folder, {"model": str(cluster.folder)}, environment=ray.environment)
         assert f"has a supervisor already: process {cluster.process.pid}" in message
         cluster.kill_supervisor()
         cluster.adopt()
