@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import logging
 import secrets
 import sys
 import time
@@ -24,6 +25,8 @@ from router.links import Links
 from router.orders import Cancel, Fail, Start
 from router.resume import Resumable, resumable
 from router.stream import Stage, Stream
+
+logger = logging.getLogger(__name__)
 
 MAX_TENANT_BYTES = 128
 
@@ -191,6 +194,10 @@ class Cluster:
         for order in self.dispatcher.decide(time.monotonic()):
             match order:
                 case Start(worker, ticket, stream) if stream.stage is not Stage.ENDED:
+                    if stream.failures and worker == stream.prefiller:
+                        logger.warning(
+                            "Request %s is on %s after %d failures", ticket, worker, stream.failures
+                        )
                     self.links[worker].send(ticket, self._describe(order))
                 case Cancel(worker, ticket, final) if self.links[worker].alive:
                     self.links[worker].send(ticket, final=final)
@@ -216,9 +223,14 @@ class Cluster:
         )
 
     async def _keep_time(self) -> None:
+        suspects: set[str] = set()
         while True:
             await asyncio.sleep(TICK_S)
             self.dispatcher.tick()
+            members = self.dispatcher.placement.members
+            known, suspects = suspects, {worker for worker in members if members[worker].is_suspect}
+            for worker in suspects - known:
+                logger.warning("%s is suspect: it makes no progress", worker)
             self._check_readers()
             self._act()
 
