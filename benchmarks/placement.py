@@ -1,6 +1,7 @@
 """What a placement costs a router that has 1,000 workers and 100,000 queued requests, and its memory.
 
-The production dispatcher is driven directly, by workers that answer at once.
+The production dispatcher is driven directly, by workers that answer at once. Times are the thread's
+CPU time, so that other processes count for less.
 """
 
 import argparse
@@ -66,13 +67,20 @@ class Rig:
         stream.output.extend(output[len(stream.output) :])
         del self._held[decoder][stream]
         load = self._load(decoder)
-        began_ns = time.perf_counter_ns()
+        began_ns = time.thread_time_ns()
         dispatcher.output(decoder, stream.ticket, [0], True, None)
         dispatcher.placement.report(decoder, load)
-        self._spent_ns = time.perf_counter_ns() - began_ns
+        self._spent_ns = time.thread_time_ns() - began_ns
         started = self._start()
         self._refill()
         return started, self._choosing_ns, self._spent_ns
+
+    def tick_ns(self) -> int:
+        for worker, member in self._dispatcher.placement.members.items():
+            self._dispatcher.placement.report(worker, member.load)
+        began_ns = time.thread_time_ns()
+        self._dispatcher.tick()
+        return time.thread_time_ns() - began_ns
 
     def _refill(self) -> int:
         missing = self._queued - len(self._dispatcher.queue)
@@ -81,18 +89,18 @@ class Rig:
             prompt_tokens = 1 + min(MAX_TOKENS // 2, round(self._random.expovariate(1 / MEAN_PROMPT_TOKENS)))
             tenant = f"tenant-{self._random.randrange(TENANTS)}"
             stream = Stream(str(self._arrivals), prompt_tokens, MAX_TOKENS, self._now_s, tenant=tenant)
-            began_ns = time.perf_counter_ns()
+            began_ns = time.thread_time_ns()
             self._dispatcher.retry_after_s(tenant, 1, stream.arrival_s)
             self._dispatcher.submit(stream)
-            self._spent_ns += time.perf_counter_ns() - began_ns
+            self._spent_ns += time.thread_time_ns() - began_ns
         return missing
 
     def _start(self) -> int:
         """Takes each stream that can start to its decoder's first tokens."""
         dispatcher = self._dispatcher
-        began_ns = time.perf_counter_ns()
+        began_ns = time.thread_time_ns()
         orders = dispatcher.decide(self._now_s)
-        self._choosing_ns = time.perf_counter_ns() - began_ns
+        self._choosing_ns = time.thread_time_ns() - began_ns
         self._spent_ns += self._choosing_ns
         streams = [order.stream for order in orders if isinstance(order, Start) and order.source]
         for stream in streams:
@@ -101,13 +109,13 @@ class Rig:
             self._held[decoder][stream] = FOOTPRINT.blocks(stream.tokens + len(age))
             loads = [(worker, self._load(worker)) for worker in (decoder, prefiller)]
             granted = pb.Event(ticket=ticket, kind=pb.EVENT_KIND_GRANTED)
-            began_ns = time.perf_counter_ns()
+            began_ns = time.thread_time_ns()
             for worker, load in loads:
                 dispatcher.event(worker, granted)
                 dispatcher.placement.report(worker, load)
             dispatcher.output(prefiller, ticket, [0], False, None)
             dispatcher.output(decoder, ticket, [0], False, None)
-            self._spent_ns += time.perf_counter_ns() - began_ns
+            self._spent_ns += time.thread_time_ns() - began_ns
             stream.output.extend(age)
             self._running.append(stream)
         return len(streams)
@@ -139,10 +147,11 @@ def compare(sizes: list[int], queued: int, placements: int) -> None:
     for _ in range(placements // 500):  # In turns, so that the machine's noise falls on all alike.
         for source, taken in zip(sources, samples, strict=True):
             taken += (next(source) for _ in range(500))
-    print("| Workers | Streams a decoder | Decision, p50 / p99 | With arrival, grants and end, p50 / p99 |")
-    print("|---|---|---|---|")
+    print("| Workers | Streams a decoder | Decision, p50 / p99 | With arrival, grants and end | Tick |")
+    print("|---|---|---|---|---|")
     for workers, rig, taken in zip(sizes, rigs, samples, strict=True):
-        cells = [f"{p50:.0f} / {p99:.0f} µs" for p50, p99 in np.percentile(taken, [50, 99], axis=0).T]
+        columns = [*np.array(taken).T, [rig.tick_ns() / 1000 for _ in range(1000)]]
+        cells = ["{:.0f} / {:.0f} µs".format(*np.percentile(column, [50, 99])) for column in columns]
         print(f"| {workers:,} | {rig.streams_per_decoder:.0f} | {' | '.join(cells)} |")
 
 

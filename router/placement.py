@@ -1,15 +1,14 @@
-"""Which workers get a stream, in time that does not grow with their number. No I/O, no clock.
+"""Which workers get a stream, in time that hardly grows with their number. No I/O, no clock.
 
 A worker's load is its last report plus what this router has asked of it since. That is a hint:
 only a decoder's grant admits a stream, so routers need no lock and cannot overbook it.
 """
 
+import bisect
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-
-from sortedcontainers import SortedList
 
 from baton.v1.worker_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_SUSPECT, Load, WorkerInfo
 from kvtransfer.layout import Footprint
@@ -49,22 +48,22 @@ class _Ranking:
 
     def __init__(self) -> None:
         self._entries: dict[str, tuple[float, str]] = {}
-        self.order = SortedList()
+        self._order: list[tuple[float, str]] = []
 
     def set(self, worker: str, score: float) -> None:
         if self._entries.get(worker) != (score, worker):
             self.discard(worker)
             self._entries[worker] = (score, worker)
-            self.order.add((score, worker))
+            bisect.insort(self._order, (score, worker))
 
     def discard(self, worker: str) -> None:
         if entry := self._entries.pop(worker, None):
-            self.order.remove(entry)
+            del self._order[bisect.bisect_left(self._order, entry)]
 
     def best(self, skipped: int, shunned: Collection[str]) -> tuple[float, str]:
         """After the first `skipped`. Its score is infinite if there is none."""
-        for index in range(skipped, len(self.order)):
-            if (entry := self.order[index])[1] not in shunned:
+        for index in range(skipped, len(self._order)):
+            if (entry := self._order[index])[1] not in shunned:
                 return entry
         return math.inf, ""
 

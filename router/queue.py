@@ -5,6 +5,7 @@ least for its weight; then by arrival, with a handicap for length that bounds ho
 be overtaken. Long and short prompts wait in separate lanes, so that either can pass the other.
 """
 
+import bisect
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,8 @@ HANDICAP_TOKENS_PER_S = 20_000
 MAX_IDLE_TENANTS = 4096
 LANES = (False, True)
 
+Entry = tuple[Any, ...]
+
 
 @dataclass(slots=True)
 class _Tenant:
@@ -26,6 +29,8 @@ class _Tenant:
     count: int = 0
     tokens: int = 0
     lanes: tuple[SortedList, SortedList] = field(default_factory=lambda: (SortedList(), SortedList()))
+    # What it has listed for each lane: its first entry there, with how much it has been served.
+    heads: list[Entry] = field(default_factory=lambda: [(), ()])
 
 
 class FairQueue:
@@ -36,8 +41,8 @@ class FairQueue:
         self._idle = OrderedDict[str, float]()
         # How far service has come. No tenant saves up a claim behind this.
         self._served = 0.0
-        self._heads = (SortedList(), SortedList())
-        self._entries: dict[Stream, tuple[bool, tuple[Any, ...]]] = {}
+        self._heads: tuple[list[Entry], list[Entry]] = ([], [])
+        self._entries: dict[Stream, tuple[bool, Entry]] = {}
         self.tokens = 0
 
     def __len__(self) -> int:
@@ -58,17 +63,14 @@ class FairQueue:
                 max(self._served, self._idle.pop(stream.tenant, 0))
             )
         due_s = stream.arrival_s + stream.tokens / HANDICAP_TOKENS_PER_S
-        entry = ((not stream.admitted, stream.priority), due_s, stream.id, stream)
+        entry = (not stream.admitted, stream.priority, due_s, stream.id, stream)
         self._entries[stream] = (long, entry)
         tenant.count += 1
         tenant.tokens += stream.tokens
         self.tokens += stream.tokens
-        if (lane := tenant.lanes[long]) and lane[0] < entry:
-            lane.add(entry)
-        else:
-            self._unlist(tenant)
-            lane.add(entry)
-            self._list(tenant)
+        tenant.lanes[long].add(entry)
+        if tenant.lanes[long][0] is entry:
+            self._relist(tenant)
 
     def first(self, lanes: list[bool]) -> tuple[Stream, bool] | None:
         """The next stream of these lanes, and its lane."""
@@ -82,15 +84,17 @@ class FairQueue:
         """With `charge`, its prompt counts against its tenant."""
         long, entry = self._entries.pop(stream)
         tenant = self._tenants[stream.tenant]
-        self._unlist(tenant)
-        tenant.lanes[long].remove(entry)
+        if (lane := tenant.lanes[long])[0] is entry:  # As nearly always, and it saves a search.
+            lane.pop(0)
+        else:
+            lane.remove(entry)
         tenant.count -= 1
         tenant.tokens -= stream.tokens
         self.tokens -= stream.tokens
         if charge:
             self._served = max(self._served, tenant.served)
             tenant.served = self._served + stream.tokens / self._weights.get(stream.tenant, 1)
-        self._list(tenant)
+        self._relist(tenant)
         if not tenant.count:
             self._remember(stream.tenant, self._tenants.pop(stream.tenant).served)
 
@@ -98,9 +102,8 @@ class FairQueue:
         """Count output against a tenant. Prompts are counted when they start."""
         cost = tokens / self._weights.get(name, 1)
         if tenant := self._tenants.get(name):
-            self._unlist(tenant)
             tenant.served += cost
-            self._list(tenant)
+            self._relist(tenant)
         else:
             self._remember(name, max(self._served, self._idle.pop(name, 0)) + cost)
 
@@ -112,12 +115,13 @@ class FairQueue:
         if len(self._idle) > MAX_IDLE_TENANTS:
             self._idle.popitem(last=False)
 
-    def _list(self, tenant: _Tenant) -> None:
-        for heads, lane in zip(self._heads, tenant.lanes, strict=True):
+    def _relist(self, tenant: _Tenant) -> None:
+        for long in LANES:
+            heads, lane = self._heads[long], tenant.lanes[long]
+            if head := tenant.heads[long]:
+                del heads[bisect.bisect_left(heads, head)]
+            tenant.heads[long] = ()
             if lane:
-                heads.add((lane[0][0], tenant.served, *lane[0][1:]))
-
-    def _unlist(self, tenant: _Tenant) -> None:
-        for heads, lane in zip(self._heads, tenant.lanes, strict=True):
-            if lane:
-                heads.remove((lane[0][0], tenant.served, *lane[0][1:]))
+                is_new, priority, *rest = lane[0]
+                tenant.heads[long] = (is_new, priority, tenant.served, *rest)
+                bisect.insort(heads, tenant.heads[long])
