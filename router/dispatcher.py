@@ -190,8 +190,10 @@ class Dispatcher(Generic[Payload]):
         for migration in list(self.migrations.by_stream.values()):
             if self._tick - migration.started_tick > self._suspect_ticks:
                 self.migrations.abort(migration.stream, self._tick)
-        for stream in self._trials.rested(self._tick):
-            self.submit(stream)
+        # Rests stand still in an outage, or all would end as it does.
+        if not 0 < self._outage_ticks < self._max_outage_ticks:
+            for stream in self._trials.tick():
+                self.submit(stream)
         self.migrations.spread(self._tick)
 
     def decide(self, now_s: float) -> list[Order]:
@@ -317,7 +319,7 @@ class Dispatcher(Generic[Payload]):
 
     def _rest(self, stream: Stream, ticks: int) -> None:
         self._withdraw(stream, Stage.RESTING)
-        self._trials.rest(stream, self._tick + ticks)
+        self._trials.rest(stream, ticks)
 
     def _fail(self, stream: Stream, reason: str) -> None:
         self._withdraw(stream, Stage.ENDED)

@@ -54,7 +54,7 @@ class Stream:
     failures: int = 0
     sound_at: int = 0
     shuns: str = ""
-    # When what it waits for is due: the end of a rest, its decoder's first token, or another migration.
+    # When what it waits for is due: its decoder's first token, or another migration.
     due_tick: int = 0
 
     def next_ticket(self) -> str:

@@ -1,8 +1,11 @@
 """Streams whose placements fail, which may be the cause. No I/O, no clock.
 
 After two failures in a row a stream is on trial: it shares no worker with another that is, so one
-that kills its workers takes no other down with it. It also rests before each new placement, ever longer.
+that kills its workers takes no other down with it. It also rests before each new placement, ever longer
+and for a time of its own, which puts it out of step with the trials of other routers.
 """
+
+import zlib
 
 from router.stream import TRIAL_FAILURES, Stream
 
@@ -13,9 +16,10 @@ SOUND_TOKENS = 16
 
 class Trials:
     def __init__(self) -> None:
-        # Sets in a repeatable order.
+        # A dict, for a repeatable order.
         self._placed: dict[Stream, None] = {}
-        self._resting: dict[Stream, None] = {}
+        # Each with the ticks that it has left.
+        self._resting: dict[Stream, int] = {}
 
     def failed(self, stream: Stream, moving: bool) -> int:
         """Its placement has failed, in a move or otherwise. Returns the ticks to rest before the next."""
@@ -26,7 +30,8 @@ class Trials:
         if not stream.on_trial:
             return 0
         stream.checkpoint = None  # That may be the cause.
-        return 4 ** (stream.failures - TRIAL_FAILURES)
+        least = 4 ** (stream.failures - TRIAL_FAILURES)
+        return least + zlib.crc32(stream.ticket.encode()) % (3 * least)
 
     def placed(self, stream: Stream) -> None:
         if stream.on_trial:
@@ -46,13 +51,11 @@ class Trials:
         """The workers that have a stream on trial."""
         return frozenset(w for stream in self._placed for w in (stream.prefiller, stream.decoder) if w)
 
-    def rest(self, stream: Stream, until_tick: int) -> None:
-        stream.due_tick = until_tick
-        self._resting[stream] = None
+    def rest(self, stream: Stream, ticks: int) -> None:
+        self._resting[stream] = ticks
 
-    def rested(self, tick: int) -> list[Stream]:
-        """Those that may be queued again."""
-        streams = [stream for stream in self._resting if stream.due_tick <= tick]
-        for stream in streams:
-            del self._resting[stream]
-        return streams
+    def tick(self) -> list[Stream]:
+        """Returns those that may be queued again."""
+        rested = [stream for stream, ticks in self._resting.items() if ticks <= 1]
+        self._resting = {stream: ticks - 1 for stream, ticks in self._resting.items() if ticks > 1}
+        return rested
