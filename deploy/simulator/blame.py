@@ -1,11 +1,17 @@
-"""The check that a router fails a stream only with cause. It goes by the faults that really happened."""
+"""The checks that a router fails a stream only with cause, and a poisonous one in time and alone.
+
+They go by the faults that really happened.
+"""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from deploy.simulator.client import Client
 from deploy.simulator.world import ViolationError, World
 from router.dispatcher import TICK_S
+from router.stream import Stream
 from router.trials import MAX_FAILURES, SOUND_TOKENS
 
 
@@ -23,6 +29,7 @@ class Blame:
     def __init__(self, world: World) -> None:
         self._world = world
         self._rows: dict[int, _Row] = {}
+        self._kills = Counter[Stream]()
         self._lacking_since_s = world.clock.now_s
 
     def fault(self, client: Client, by_neighbour: bool = False) -> None:
@@ -31,6 +38,15 @@ class Blame:
             row = self._rows[client.number] = _Row()
         row.faults, row.tokens = row.faults + 1, client.tokens
         row.is_bystander &= by_neighbour
+
+    def killed_a_worker(self, stream: Stream) -> None:
+        self._kills[stream] += 1
+        if self._kills[stream] > MAX_FAILURES:
+            raise ViolationError(f"request {stream.id} has killed {self._kills[stream]} workers")
+
+    def check_apart(self, worker: str, streams: Iterable[Stream]) -> None:
+        if sum(stream.on_trial for stream in streams) > 1:
+            raise ViolationError(f"{worker} has two streams on trial")
 
     def roles(self, count: int) -> None:
         """The router now has workers of this many roles."""

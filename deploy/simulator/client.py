@@ -33,6 +33,8 @@ class Client:
     worst_gap_s: float = 0
     is_away: bool = False
     calls: int = 0
+    # Those that gave it a token.
+    placements: int = 0
     # The decoder and the ticket in its last resume token.
     claim: tuple[str, str] = ("", "")
 

@@ -15,7 +15,7 @@ class Incidents:
         self._world, self._clock, self._cluster, self._calls = world, world.clock, cluster, calls
 
     def strike(self, incident: Incident) -> None:
-        """A random victim among those that nothing ails, if there is one."""
+        """A random victim among those that nothing ails, if there is one. A busy one if possible."""
         cluster, choose, kind = self._cluster, self._world.random.choice, incident.kind
         workers = [w for w in cluster.living(incident.role) if not w.is_stopped and not w.is_draining]
         if kind is Kind.ROUTER_LOSS:
@@ -27,7 +27,9 @@ class Incidents:
                 return
             self._lose_node(choose(nodes), incident.lasts_s)
         elif workers:
-            self._strike_worker(choose(workers), kind, incident.lasts_s)
+            self._strike_worker(
+                choose([w for w in workers if w.engine.running] or workers), kind, incident.lasts_s
+            )
         else:
             return
         self._world.counts[kind.value] += 1

@@ -102,7 +102,8 @@ class Router:
             raise ViolationError(f"request {stream.id} got a token after its end")
         request = client.request
         client.receive(output.token, self._clock.now_s)
-        client.claim = stream.decoder, stream.ticket
+        if output.ticket != client.claim[1]:
+            client.claim, client.placements = (stream.decoder, output.ticket), client.placements + 1
         if output.finished:
             if client.tokens != min(request.output_tokens, stream.max_tokens - request.prompt_tokens):
                 raise ViolationError(f"request {client.number} ended after {client.tokens} tokens")
@@ -143,6 +144,8 @@ class Router:
     def _on_loss(self, worker: Worker) -> None:
         connection, poison = self.links.pop(worker), worker.poison
         self._blame.roles(len({other.role for other in self.links}))
+        if poison and (killer := self._dispatcher.placed.get(poison.ticket)):
+            self._blame.killed_a_worker(killer)
         for stream in self._dispatcher.placed.values():
             if worker.name in (stream.prefiller, stream.decoder):
                 client = self._client_of(stream.ticket)
@@ -185,6 +188,8 @@ class Router:
             match order:
                 case Start(worker, ticket, stream) if stream.stage is not Stage.ENDED:
                     self.links[self._workers[worker]].command(Command(ticket, self._describe(order)))
+                    if stream.on_trial:
+                        self._blame.check_apart(worker, self._dispatcher.placement.members[worker].streams)
                 case Cancel(worker, ticket, final) if connection := self.links.get(self._workers[worker]):
                     connection.command(Command(ticket, final=final))
                 case Cancel(worker, ticket):

@@ -77,3 +77,26 @@ def test_a_shared_block_is_charged_until_its_last_holder_leaves():
         policy.remove(ticket)
         rooms.append(policy.room_blocks)
     assert rooms == [40 - 19 - 2, 40 - 10 - 1, 40]
+
+
+def checkpoints(policy, tokens):
+    """The positions ordered over so many steps, each with the step that ordered it."""
+    orders = []
+    for step in range(1, tokens + 1):
+        policy.advanced("a", 1)
+        orders += [(step, position) for _, position in policy.decide(0).checkpoint]
+    return orders
+
+
+def test_checkpoints_are_ordered_ahead_at_the_first_boundary_and_then_at_intervals_but_not_at_the_end():
+    policy = DecodePolicy(99, 8, Footprint(100, 9), max_stall_s=1, checkpoint_tokens=200)
+    policy.admit("a", 50, 510)
+    assert checkpoints(policy, 459) == [(43, 100), (243, 300)]
+
+
+def test_a_stream_that_grew_while_it_migrated_is_charged_and_checkpointed_where_it_arrives():
+    policy = DecodePolicy(99, 8, Footprint(100, 9), max_stall_s=1, checkpoint_tokens=100)
+    policy.admit("a", 50, 10_000)
+    room_blocks = policy.room_blocks
+    policy.arrived("a", 298)
+    assert policy.room_blocks == room_blocks - 3 and checkpoints(policy, 100) == [(95, 400)]

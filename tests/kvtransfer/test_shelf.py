@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.v1.transfer_pb2 import Block
+from baton.v1.transfer_pb2 import Block, Part
 from kvtransfer.errors import StoreFullError
-from kvtransfer.shelf import Shelf
+from kvtransfer.shelf import STALE_S, Shelf
 
 
 def snapshot(body, tail=1, checksum=0):
@@ -44,6 +44,42 @@ def test_a_claim_that_does_not_fit_takes_nothing():
     with pytest.raises(StoreFullError):
         shelf.claim(snapshot("ab", tail=2))
     assert shelf.held_rows == 0 and list(save(shelf, snapshot("ab"))[1]) == [2]
+
+
+def with_checkpoints(rows, **times_s):
+    shelf = Shelf(rows)
+    for name, time_s in times_s.items():
+        keep(shelf, name, time_s)
+    return shelf
+
+
+def keep(shelf, name, time_s):
+    rows, _ = save(shelf, blocks := snapshot(name))
+    shelf.keep(name, Part(blocks=blocks), time_s)
+    shelf.release(rows)
+
+
+def test_a_checkpoint_replaces_its_namesake_and_shares_its_body():
+    shelf = with_checkpoints(3, a=0)
+    keep(shelf, "a", 1)
+    assert shelf.held_rows == 2
+    shelf.drop("a")
+    assert shelf.held_rows == 0 and shelf.checkpoint("a") is None
+
+
+def test_checkpoints_yield_to_a_retracted_stream_oldest_first():
+    shelf = with_checkpoints(5, a=0, b=1)
+    keep(shelf, "a", 2)
+    save(shelf, snapshot("x"))
+    assert shelf.checkpoint("a") and not shelf.checkpoint("b")
+
+
+def test_only_stale_checkpoints_yield_to_a_new_one():
+    shelf = with_checkpoints(2, a=0)
+    with pytest.raises(StoreFullError):
+        shelf.claim(snapshot("x"), checkpoint_s=STALE_S - 1)
+    shelf.claim(snapshot("x"), checkpoint_s=STALE_S)
+    assert not shelf.checkpoint("a")
 
 
 @given(st.lists(st.tuples(st.sampled_from(["", "a", "ab", "abc", "xy"]), st.integers(0, 3)) | st.none()))

@@ -11,6 +11,8 @@ from kvtransfer.shelf import Shelf
 from prefill.policy import PrefillPolicy
 from router import dispatcher
 from router.dispatcher import Dispatcher
+from router.migration import Migrations
+from router.trials import Trials
 
 SEEDS = range(1000)
 
@@ -100,6 +102,48 @@ def never_restore(decide, policy, now_s):
     return decisions
 
 
+def deliver_before_it_has_left(output, router, worker, ticket, *rest):
+    if migration := router.migrations.by_ticket.get(ticket):
+        worker, ticket = migration.source, migration.stream.ticket
+    return output(router, worker, ticket, *rest)
+
+
+def drop_the_early_tokens(complete, migrations, stream):
+    if migration := complete(migrations, stream):
+        migration.early.clear()
+    return migration
+
+
+def abort_silently(_, migrations, stream, tick):
+    migrations.complete(stream)
+
+
+def deliver_before_the_answer(adopt, router, stream, *claim):
+    adopt(router, stream, *claim)
+    if stream.stage is dispatcher.Stage.ADOPTING:
+        stream.stage = dispatcher.Stage.DECODING
+
+
+def drop_the_backlog(event, router, worker, news):
+    if (stream := router.placed.get(news.ticket)) and stream.stage is dispatcher.Stage.ADOPTING:
+        stream.early.clear()
+    return event(router, worker, news)
+
+
+def try_together(_, trials):
+    return frozenset()
+
+
+def never_give_up(failed, trials, stream, moving):
+    stream.failures = min(stream.failures, 1)
+    return failed(trials, stream, moving)
+
+
+def keep_without_holding(keep, shelf, name, snapshot, now_s):
+    keep(shelf, name, snapshot, now_s)
+    shelf.release([block.row for block in snapshot.blocks])
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "sabotage", "violation"),
     [
@@ -116,6 +160,14 @@ def never_restore(decide, policy, now_s):
         (Dispatcher, "event", ignore_late_grants, "still holds|deadlock"),
         (Dispatcher, "_retry", give_up_at_once, "failed without cause"),
         (Dispatcher, "_take_off", forget_the_streams, "deadlock"),
+        (Dispatcher, "output", deliver_before_it_has_left, "wrong token"),
+        (Migrations, "complete", drop_the_early_tokens, "wrong token"),
+        (Migrations, "abort", abort_silently, "remembers a stream"),
+        (Dispatcher, "adopt", deliver_before_the_answer, "wrong token"),
+        (Dispatcher, "event", drop_the_backlog, "wrong token"),
+        (Trials, "taken", try_together, "two streams on trial"),
+        (Trials, "failed", never_give_up, "has killed"),
+        (Shelf, "keep", keep_without_holding, "the store counts"),
     ],
     ids=lambda value: value.__name__ if callable(value) else "",
 )
