@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
 from vllm.inputs import EngineInput
 from vllm.renderers import renderer_from_config
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
@@ -89,10 +90,10 @@ class Frontend(AsyncLLM):
     def replay(self, request_id: str, token_ids: list[int]) -> str:
         """Bring a new request's text to where these tokens had brought it, and return that text."""
         if token_ids and max(token_ids) >= self.model_config.get_vocab_size():
-            raise ValueError(f"token id {max(token_ids)} is outside the vocabulary")
+            raise VLLMValidationError(f"token id {max(token_ids)} is outside the vocabulary")
         detokenizer = self.output_processor.request_states[request_id].detokenizer
         if detokenizer.update(token_ids, False):
-            raise ValueError("the answer has already reached a stop string")
+            raise VLLMValidationError("the answer has already reached a stop string")
         return detokenizer.get_next_output_text(False, True)
 
     def fail(self, request_id: str, error: Exception) -> None:

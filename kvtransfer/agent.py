@@ -42,6 +42,10 @@ class Agent:
         """Returns or raises only when the transfer has ended: until then a late byte may still land."""
         sources, destinations, lengths = np.array(spans, dtype=np.uint64).T
         with _nixl_errors():
+            if not self._nixl.check_remote_metadata(
+                peer.boot_id
+            ):  # NIXL forgets a peer that it has lost once.
+                self.connect(peer)
             handle = self._nixl.initialize_xfer(
                 "READ",
                 self._descriptors(self.region, destinations, lengths),

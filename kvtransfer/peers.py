@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -32,6 +33,9 @@ class Peers:
     def __init__(self, ranks: Rank, row_bytes: int) -> None:
         self._ranks, self._row_bytes = ranks, row_bytes
         self._peers: dict[str, _Peer] = {}
+        # A place that was only out of reach is attached again, perhaps before its old readers have ended.
+        self._attachments = Counter[str]()
+        self._attaching = asyncio.Lock()
         self._watches: set[asyncio.Task[None]] = set()
 
     async def attach(self, address: str) -> None:
@@ -87,7 +91,9 @@ class Peers:
             with raise_from_status():
                 async for region in peer.place.Watch(WatchRequest()):
                     peer.region = region
-                    await self._ranks.attach(region)
+                    self._attachments[region.boot_id] += 1
+                    async with self._attaching:
+                        await self._ranks.attach(region)
                     peer.answered.set()
             peer.problem = "it has stopped"
         except Exception as error:
@@ -98,5 +104,8 @@ class Peers:
         await peer.unused.wait()
         await peer.channel.close()
         if peer.region:
-            with suppress(MoveError):  # NIXL drops a dead peer by itself if a transfer meets it.
-                await self._ranks.detach(peer.region)
+            async with self._attaching:
+                self._attachments -= Counter([peer.region.boot_id])
+                if not self._attachments[peer.region.boot_id]:
+                    with suppress(MoveError):  # NIXL drops a dead peer by itself if a transfer meets it.
+                        await self._ranks.detach(peer.region)

@@ -64,6 +64,8 @@ class LocalRank:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, argument)
 
     def _attach(self, place: Region) -> None:
+        if place.boot_id in self._mapped or place.boot_id in self._remote:
+            return
         if place.node == node_id():
             arena = map_arena(place)
             self._memory.pin(arena)

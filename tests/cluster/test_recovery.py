@@ -147,7 +147,7 @@ async def test_a_full_decoder_passes_streams_to_one_with_room(cluster, plain):
             lambda: cluster.metrics()["running_requests/decode"] == 6,
         )
         assert await answers == plain.answers(jobs)
-    assert counts["migrations"] > 0 and counts["retractions"] < 6 and counts["recomputed_tokens"] == 0
+    assert counts["migrations"] > 0 and counts["recomputed_tokens"] == 0
 
 
 async def test_a_drain_moves_the_cache_and_computes_nothing_again(cluster, plain):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager
 
+import grpc
 import numpy as np
 import pytest
 
@@ -83,11 +84,16 @@ async def source():
     async def pin(name, known_tokens):
         yield pool
 
+    async def serve(server):
+        add_PlaceServiceServicer_to_server(PlaceService(pool.rank.region, pin), server)
+        await server.start()
+        pool.server = server
+
     server, pool.address = internal_server("127.0.0.1")
-    add_PlaceServiceServicer_to_server(PlaceService(pool.rank.region, pin), server)
-    await server.start()
+    pool.serve = serve
+    await serve(server)
     yield pool
-    await server.stop(None)
+    await pool.server.stop(None)
 
 
 @pytest.fixture
@@ -204,6 +210,20 @@ async def test_a_dead_place_fails_moves_and_is_unmapped(source, store):
             pass
     await asyncio.sleep(0.2)
     assert not source.rank._mapped
+
+
+async def test_a_place_that_was_out_of_reach_stays_attached_when_its_old_reader_ends(source, destination):
+    async with destination.peers.read(source.address, "snapshot"):
+        await source.server.stop(None)
+        (server := grpc.aio.server()).add_insecure_port(source.address)
+        await source.serve(server)
+        await asyncio.sleep(0.1)
+        await destination.read(source.address)
+    await asyncio.sleep(0.1)
+    destination.rank._agent.disconnect(source.rank.region)  # As NIXL does after a failed transfer.
+    destination.bytes.fill(0)
+    await destination.read(source.address)
+    assert destination.contents() == source.contents()
 
 
 def test_a_store_bigger_than_memory_is_refused():
