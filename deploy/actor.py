@@ -23,6 +23,7 @@ from deploy.environment import THREADS
 from deploy.pulse import Brief, Pulse
 
 _POLL_S = 0.05
+_PARENT_POLL_S = 1
 # How long a drained server waits to tell the supervisor that its end is no failure.
 _FAREWELL_S = 1
 
@@ -58,6 +59,7 @@ class Server:
         os.environ.update({**recipe.defaults, **os.environ, **recipe.overrides})
         signal.signal(signal.SIGTERM, lambda *_: self.leave(alone=True))
         threading.Thread(target=self._run, name="server", daemon=True).start()
+        threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
 
     def pulse(self, brief: Brief) -> Pulse:
         """A server that hangs may hang this call too, which tells the supervisor as much."""
@@ -137,7 +139,18 @@ class Server:
             traceback.print_exc()
         finally:
             self._farewell.wait(_FAREWELL_S if alone else 0)
-            for child in psutil.Process().children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    child.kill()
-            os._exit(0)
+            _exit()
+
+
+def _end_with_parent(raylet_pid: int) -> None:
+    """An actor can outlive its raylet, and would then hold its GPUs where nobody can reach it."""
+    while os.getppid() == raylet_pid:
+        time.sleep(_PARENT_POLL_S)
+    _exit()
+
+
+def _exit() -> None:
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    os._exit(0)

@@ -255,8 +255,10 @@ class TestJoinedCluster:
             lambda: len(cluster.states("store")) == 1 and calls(cluster, "prefill-0")[-1].endswith("None")
         )
 
-    def test_a_lost_nodes_workers_start_elsewhere(self, cluster, ray):
-        self.node_of(ray, pids(cluster)["decode-1"]).kill()
+    def test_a_lost_nodes_workers_end_and_start_elsewhere(self, cluster, ray):
+        worker = psutil.Process(pids(cluster)["decode-1"])
+        worker.parent().kill()  # The node's raylet.
+        wait_for(lambda: has_ended(worker), 10)
         wait_for(
             lambda: (
                 {"prefill-0", "decode-1"}.isdisjoint(members := cluster.members())

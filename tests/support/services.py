@@ -77,7 +77,11 @@ class RayNode:
 
 
 class RayCluster:
-    """Its first node is the head. Give `environment` to `running`, whose supervisor then joins there."""
+    """Its first node is the head. Give `environment` to `running`, whose supervisor then joins there.
+
+    For nodes off loopback, set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 and each `node_ip_address`. Ray then
+    looks for a route to a public address, so keep every node, the head too, in a namespace that has none.
+    """
 
     def __init__(self, environment=None, **head):
         self.environment = {
