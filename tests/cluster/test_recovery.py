@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import grpc
 import msgspec
 import pytest
+from chaos import Chaos
 from running import GREEDY, SEEDED, TAPPED, Answer, eventually, job, outgrowing, prompt, running
 from services import RedisServer
 from tapping import compare_bytes
@@ -137,6 +138,23 @@ async def test_streams_leave_a_hung_engine_which_serves_again_when_it_wakes(clus
     assert counts["recoveries"] == 5 and 0 < counts["recomputed_tokens"] < 5 * TOKENS
 
 
+async def test_streams_outlive_redis_rays_head_and_the_supervisor(cluster, plain, redis):
+    def pids():
+        return {name: member.pid for name, member in cluster.members().items()}
+
+    one, seen, before = job(500, TOKENS, GREEDY), [], pids()
+    with cluster.counting() as counts:
+        answer = asyncio.create_task(cluster.answer(*one, on_token=seen.append))
+        await eventually(lambda: seen)
+        redis.kill()
+        cluster.ray_head().kill()
+        cluster.kill_supervisor()
+        assert (await asyncio.to_thread(cluster.adopt))[0] == cluster.grpc
+        redis.start()
+        assert [await answer] == plain.answers([one])
+    assert pids() == before and counts["recomputed_tokens"] == 0
+
+
 async def test_a_full_decoder_passes_streams_to_one_with_room(cluster, plain):
     jobs = outgrowing(seed=0, max_tokens=400)
     await cluster.forget_long_answers()
@@ -260,14 +278,10 @@ async def test_nan_takes_a_decoder_out_and_a_damaged_checkpoint_is_passed_over(c
     assert (counts["recoveries"], counts["damaged_moves"]) == (4, 1)
 
 
-async def test_a_stream_waits_for_the_replacement_of_a_prefill_worker_that_died_in_mid_transfer(
-    cluster, plain
-):
-    one = job(700, 6, SEEDED, seed="prefill")
-    with cluster.counting():
-        with cluster.tap.switch("hold"):
-            answer = asyncio.create_task(cluster.answer(*one))
-            await eventually(cluster.tap.is_holding)
-            os.kill(cluster.workers("prefill")[0].pid, signal.SIGKILL)
-        await eventually(lambda: cluster.http.get("/health").status_code == 503)
-        assert [await answer] == plain.answers([one])
+async def test_a_short_run_of_chaos_loses_and_changes_no_stream(cluster, redis):
+    await eventually(lambda: set(cluster.states("router").values()) == {"ready"}, 120)
+    faults = [("kill", "prefill"), ("freeze", "redis"), ("kill", "store"), ("freeze", "router")]
+    faults += [("freeze", "decode"), ("drain", "router")]
+    counts = await Chaos(cluster, redis, seed=0, longest_freeze_s=SUSPECT_S + 2).run(faults)
+    assert counts["exact"] >= 4 and counts["lost"] == counts["changed"] == 0
+    await eventually(cluster.is_idle)

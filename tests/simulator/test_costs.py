@@ -16,3 +16,10 @@ def test_one_request_at_a_time(prompt_tokens, prefill_ms, hand_off_ms, step_ms):
     steps_s = client.last_token_s - client.first_token_s - client.worst_gap_s
     simulated_ms = [1000 * seconds for seconds in (client.wait_s, client.worst_gap_s, steps_s / 22)]
     assert simulated_ms == pytest.approx([prefill_ms, hand_off_ms, step_ms], rel=0.03)
+
+
+def test_an_overload_on_one_device_runs_at_stock_vllms_pace():
+    requests = [Request(0, 8000, 2000, 2000)] * 60
+    pools = Pool(1, 10_712), Pool(1, 2141)
+    scenario = Scenario(requests, *pools, store_rows=8000, one_device=True, checkpoint_tokens=0)
+    assert simulate(scenario).tokens_per_s == pytest.approx(1208, rel=0.05)

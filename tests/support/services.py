@@ -6,12 +6,15 @@ As a program, this module is one such node. It never runs Ray's API server, and 
 import json
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import pytest
 
 
 class RedisServer:
@@ -24,6 +27,8 @@ class RedisServer:
         self._options = ["--requirepass", password] if password else []
 
     def start(self):
+        if not shutil.which("redis-server"):
+            pytest.skip("redis-server is not installed")
         command = [
             "redis-server",
             "--bind",
