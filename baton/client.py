@@ -1,13 +1,17 @@
 """Python clients for a cluster's gRPC port: `Client` blocks, `AsyncClient` is for asyncio."""
 
 import asyncio
+import re
 import time
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from types import ModuleType
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, cast
 
 import grpc
 
 from baton.attempts import Attempts
+from baton.tls import Tls
 from baton.v1.admin_pb2 import DrainRequest, ScaleRequest, ShutdownRequest, StatusRequest, StatusResponse
 from baton.v1.admin_pb2_grpc import AdminServiceStub
 from baton.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, GenerateResponse, Sampling, TokenIds
@@ -29,6 +33,8 @@ _CHANNEL_OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 8_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_reconnect_backoff_ms", 1_000),
+    # A connection for each client, so that routers on one port share them out.
+    ("grpc.use_local_subchannel_pool", 1),
 )
 
 Channel = TypeVar("Channel")
@@ -73,11 +79,21 @@ class BatonError(Exception):
 class _Routers(Generic[Channel]):
     """A channel to each router. Calls go to one of them until it fails."""
 
-    def __init__(self, addresses: str | Sequence[str], connect: Callable[..., Channel]) -> None:
+    def __init__(
+        self, addresses: str | Sequence[str], api_key: str | None, tls: Tls | bool, library: ModuleType
+    ) -> None:
         addresses = [addresses] if isinstance(addresses, str) else addresses
         if not addresses:
             raise ValueError("a client needs the address of at least one router")
-        self.channels = [connect(address, _CHANNEL_OPTIONS) for address in addresses]
+        if (api_key := (api_key or "").strip()) and not re.fullmatch("[!-~]+", api_key):
+            raise ValueError("an API key has only ASCII characters, and no space")
+        self.metadata = (("authorization", f"Bearer {api_key}"),) if api_key else None
+        connect = library.insecure_channel
+        if tls:
+            connect = partial(
+                library.secure_channel, credentials=(Tls() if tls is True else tls).credentials()
+            )
+        self.channels: list[Channel] = [connect(address, options=_CHANNEL_OPTIONS) for address in addresses]
         self._stubs = [(InferenceServiceStub(c), AdminServiceStub(c)) for c in cast(list[Any], self.channels)]
         self._current = 0
 
@@ -92,8 +108,15 @@ class _Routers(Generic[Channel]):
 class Client:
     """A connection to a router, or to several that stand in for each other. Threads may share it."""
 
-    def __init__(self, address: str | Sequence[str] = DEFAULT_ADDRESS) -> None:
-        self._routers = _Routers(address, grpc.insecure_channel)
+    def __init__(
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls | bool = False,
+    ) -> None:
+        """`tls=True` trusts the public certificate authorities."""
+        self._routers = _Routers[grpc.Channel](address, api_key, tls, grpc)
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
@@ -138,7 +161,9 @@ class Client:
         while True:
             _, admin = next(routers)
             try:
-                return getattr(admin, method)(request, timeout=_ADMIN_TIMEOUT_S)
+                return getattr(admin, method)(
+                    request, timeout=_ADMIN_TIMEOUT_S, metadata=self._routers.metadata
+                )
             except grpc.RpcError as error:
                 _pause_s(attempts, error)
 
@@ -147,7 +172,9 @@ class Client:
     ) -> Generator[GenerateResponse, None, None]:
         attempts = Attempts(request, timeout_s, len(self._routers.channels))
         for inference, _ in self._routers.in_turn():
-            call = inference.Generate(attempts.request, timeout=attempts.timeout_s)
+            call = inference.Generate(
+                attempts.request, timeout=attempts.timeout_s, metadata=self._routers.metadata
+            )
             try:
                 for response in call:
                     attempts.received(response)
@@ -164,8 +191,14 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Create it inside the event loop that will use it."""
 
-    def __init__(self, address: str | Sequence[str] = DEFAULT_ADDRESS) -> None:
-        self._routers = _Routers(address, grpc.aio.insecure_channel)
+    def __init__(
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls | bool = False,
+    ) -> None:
+        self._routers = _Routers[grpc.aio.Channel](address, api_key, tls, grpc.aio)
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
@@ -206,7 +239,9 @@ class AsyncClient:
         while True:
             _, admin = next(routers)
             try:
-                return await getattr(admin, method)(request, timeout=_ADMIN_TIMEOUT_S)
+                return await getattr(admin, method)(
+                    request, timeout=_ADMIN_TIMEOUT_S, metadata=self._routers.metadata
+                )
             except grpc.RpcError as error:
                 _pause_s(attempts, error)
 
@@ -215,7 +250,9 @@ class AsyncClient:
     ) -> AsyncGenerator[GenerateResponse, None]:
         attempts = Attempts(request, timeout_s, len(self._routers.channels))
         for inference, _ in self._routers.in_turn():
-            call = inference.Generate(attempts.request, timeout=attempts.timeout_s)
+            call = inference.Generate(
+                attempts.request, timeout=attempts.timeout_s, metadata=self._routers.metadata
+            )
             try:
                 async for response in call:
                     attempts.received(response)

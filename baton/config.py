@@ -1,15 +1,17 @@
 """The cluster's configuration, and the reader of its YAML file."""
 
 import difflib
+import ipaddress
 import os
 import re
 import reprlib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 from urllib.parse import urlsplit
 
 import yaml
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -17,16 +19,19 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 from pydantic_core import ErrorDetails
 
 Role = Literal["prefill", "decode"]
+Model = TypeVar("Model", bound=BaseModel)
 
 TINY_MODEL = "tiny-v4"
 MAX_FILE_BYTES = 256 << 10
 MAX_REPLICAS = 4096
+MIN_KEY_CHARS = 16
 
 _SIZE = re.compile(r"\s*\d*\.?\d+\s*([kmgtp]i?b|b)?\s*", re.IGNORECASE)
 _OWNED_ENGINE_KEYS = {
@@ -70,6 +75,22 @@ def _size(value: Any) -> Any:
 Size = Annotated[ByteSize, BeforeValidator(_size)]
 
 
+def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+    """The routers have working folders of their own."""
+    return Path((info.context or {}).get("folder", ""), os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
+File = Annotated[Path, AfterValidator(_beside_the_file)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True, hide_input_in_errors=True
@@ -89,8 +110,8 @@ class Section(BaseModel):
     @classmethod
     def _unknown_key(cls, key: str) -> str:
         if close := difflib.get_close_matches(key.lower(), cls.model_fields, n=1, cutoff=0.7):
-            return f"unknown key {key!r:.60}; did you mean {close[0]!r}?"
-        return f"unknown key {key!r:.60}; the keys here are {', '.join(cls.model_fields)}"
+            return f"unknown key {key[:60]!r}; did you mean {close[0]!r}?"
+        return f"unknown key {key[:60]!r}; the keys here are {', '.join(cls.model_fields)}"
 
 
 class PoolConfig(Section):
@@ -161,7 +182,8 @@ class StoreConfig(Section):
 
 
 class RouterConfig(Section):
-    replicas: Integer = Field(default=1, ge=1, le=64, description="How many routers. Above 1 needs Redis.")
+    replicas: Integer = Field(default=1, ge=1, le=64, description="How many routers.")
+    share_ports: bool = Field(default=False, description="Routers listen on the same two ports.")
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that both ports bind.")
     grpc_port: Integer = Field(default=50051, ge=0, le=65535, description="0 picks a free port.")
     http_port: Integer = Field(default=8000, ge=0, le=65535, description="0 picks a free port.")
@@ -175,6 +197,9 @@ class RouterConfig(Section):
     tenant_weights: dict[str, Annotated[Real, Field(gt=0)]] = Field(
         default={}, description="Each tenant's share of a busy cluster. Others have 1."
     )
+    cache_groups: dict[str, str] = Field(
+        default={}, description="By tenant. Those of one group share cached prefixes."
+    )
     slow_reader_s: Real = Field(
         default=10, gt=0, description="How long a stream keeps its blocks while its client is not reading."
     )
@@ -183,12 +208,34 @@ class RouterConfig(Section):
     def _check_ports(self) -> Self:
         if self.grpc_port == self.http_port != 0:
             raise ValueError(f"grpc_port and http_port are both {self.grpc_port}")
+        if self.share_ports:
+            return self
         taken = f"{self.replicas} routers take {self.replicas} consecutive ports of each kind"
         if self.grpc_port and self.http_port and abs(self.grpc_port - self.http_port) < self.replicas:
             raise ValueError(f"{taken}, so grpc_port and http_port must be at least that far apart")
         if max(self.grpc_port, self.http_port) + self.replicas - 1 > 65535:
             raise ValueError(f"{taken}, and the last would be above 65535")
         return self
+
+
+class AccessConfig(Section):
+    keys_file: File | None = Field(default=None, description="Keys, tenants and quotas. Reloads by itself.")
+    allow_anonymous: bool = Field(default=False, description="Serve without keys, even off loopback.")
+    max_streams: Integer = Field(default=8192, ge=1, description="Open streams of one tenant.")
+
+    @model_validator(mode="after")
+    def _check_choice(self) -> Self:
+        if self.keys_file and self.allow_anonymous:
+            raise ValueError("set keys_file or allow_anonymous, not both")
+        return self
+
+
+class TlsConfig(Section):
+    """PEM files, for both ports. They reload by themselves."""
+
+    cert_file: File = Field(description="The router's certificate, then any intermediate ones.")
+    key_file: File = Field(description="Its private key, without a password.")
+    client_ca_file: File | None = Field(default=None, description="Clients need a certificate from these.")
 
 
 class RedisConfig(Section):
@@ -226,51 +273,72 @@ class HealthConfig(Section):
 
 class Config(Section):
     model: str = Field(default=TINY_MODEL, min_length=1, description="A hub id, a folder or tiny-v4.")
+    aliases: list[Annotated[str, Field(min_length=1)]] = Field(
+        default=[], description="Further names that requests may give for the model."
+    )
     prefill: PoolConfig = PoolConfig()
     decode: DecodeConfig = DecodeConfig()
     store: StoreConfig = StoreConfig()
     router: RouterConfig = RouterConfig()
     health: HealthConfig = HealthConfig()
     redis: RedisConfig | None = None
+    access: AccessConfig = AccessConfig()
+    tls: TlsConfig | None = None
 
     @property
     def pools(self) -> dict[Role, PoolConfig]:
         return {"prefill": self.prefill, "decode": self.decode}
 
     @model_validator(mode="after")
-    def _check_routers(self) -> Self:
-        if self.router.replicas > 1 and not self.redis:
-            raise ValueError("router.replicas above 1 needs `redis: {url: ...}`, which the routers share")
+    def _check_exposure(self) -> Self:
+        if not (is_loopback(self.router.host) or self.access.keys_file or self.access.allow_anonymous):
+            raise ValueError(
+                f"router.host {self.router.host!r:.60} is not loopback, so set `access: {{keys_file: FILE}}`,"
+                " or `access: {allow_anonymous: true}` to serve anyone who can reach it"
+            )
         return self
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
     """Reads a YAML file, or raises `ConfigError`."""
+    return parse_yaml(Path(path), read_file(Path(path)), Config)
+
+
+def read_file(path: Path, max_bytes: int = MAX_FILE_BYTES) -> bytes:
     try:
-        with Path(path).open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise ConfigError(f"{path}: a configuration file can have at most {MAX_FILE_BYTES >> 10} KiB")
+    if len(content) > max_bytes:
+        raise ConfigError(f"{path}: the file can have at most {max_bytes >> 10} KiB")
+    return content
+
+
+def parse_yaml(path: Path, content: bytes, model: type[Model], secret: bool = False) -> Model:
+    """Raises `ConfigError`. If `secret`, its message repeats no value, and no name that could be a key."""
+    data = _plain_data(path, content, secret)
     try:
-        data = yaml.load(content, _Loader)
+        return model.model_validate({} if data is None else data, context={"folder": path.parent})
+    except ValidationError as error:
+        raise ConfigError(f"{path}: {_describe(error.errors()[0], secret)}") from None
+
+
+def _plain_data(path: Path, content: bytes, secret: bool) -> Any:
+    try:
+        return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
         if "\N{NO-BREAK SPACE}".encode() in content:
             cause += " (the file has a no-break space, which YAML does not take for a space)"
-        raise ConfigError(f"{path}{line}: {cause}") from None
+        raise ConfigError(f"{path}{line}: {_without_keys(cause) if secret else cause}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path}: not UTF-8 text (at position {error.position}: {error.reason})") from None
     except RecursionError:
         raise ConfigError(f"{path}: nested too deeply") from None
     except ValueError as error:  # A value that YAML takes for a date or a number, and that is none.
-        raise ConfigError(f"{path}: {error}") from None
-    try:
-        return Config.model_validate({} if data is None else data)
-    except ValidationError as error:
-        raise ConfigError(f"{path}: {_describe(error.errors()[0])}") from None
+        raise ConfigError(f"{path}: {_without_keys(str(error)) if secret else error}") from None
 
 
 class _Loader(yaml.SafeLoader):
@@ -289,9 +357,15 @@ class _Loader(yaml.SafeLoader):
         return mapping
 
 
-def _describe(error: ErrorDetails) -> str:
-    secret = error["loc"][:1] == ("redis",) or (isinstance(error["input"], str) and "://" in error["input"])
-    got = "a value that is not shown" if secret else reprlib.repr(error["input"])
+def _without_keys(message: str) -> str:
+    """Hides every word that is long enough for a key, unless it is lower-case words joined by underscores."""
+    return re.sub(rf"(?<!\S)(?!'?[a-z]+(_[a-z]+)+\W*(\s|$))\S{{{MIN_KEY_CHARS},}}", "(not shown)", message)
+
+
+def _describe(error: ErrorDetails, secret: bool) -> str:
+    is_url = isinstance(error["input"], str) and "://" in error["input"]
+    hidden = secret or is_url or error["loc"][:1] in (("redis",), ("access",), ("tls",))
+    got = "a value that is not shown" if hidden else reprlib.repr(error["input"])
     if error["type"] == "value_error":
         cause = str(error["ctx"]["error"])
     elif error["type"] == "missing":
@@ -300,5 +374,6 @@ def _describe(error: ErrorDetails) -> str:
         cause = f"should be `key: value` pairs, not {got}"
     else:
         cause = f"{error['msg'].removeprefix('Input ')} (got {got})"
-    key = ".".join(map(str, error["loc"]))
+    shown = _without_keys if secret else str
+    key, cause = ".".join(shown(str(part)) for part in error["loc"]), shown(cause)
     return f"{key}: {cause}" if key else cause

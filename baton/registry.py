@@ -1,4 +1,4 @@
-"""What a cluster's routers share: who its members are, and what the operator has asked for.
+"""What a cluster's routers share: its members, the operator's orders, and what the tenants have used.
 
 Nothing here is the only copy, so a registry may vanish or come back empty. Entries are signed with
 the cluster's key, which stays out of Redis: being able to write there is not enough to add a worker.
@@ -8,7 +8,7 @@ import hmac
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from pydantic import BaseModel, Field
 from redis import RedisError
@@ -62,6 +62,31 @@ class Order(BaseModel):
     replicas: dict[Role, int] = {}
 
 
+class Use(NamedTuple):
+    """One tenant's, at one router."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    refusals: int = 0
+    streams: int = 0
+    # What its buckets lack, counting every router's calls.
+    requests_spent: float = 0
+    tokens_spent: float = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class Ledger(BaseModel):
+    """The totals of a router and of those that it has replaced. Of two for one seat, the later holds."""
+
+    seat: int
+    at_s: float
+    tenants: dict[str, Use]
+
+
 class RegistryError(Exception):
     """Redis cannot be used just now. The message holds no password."""
 
@@ -78,9 +103,12 @@ class Registry(Protocol):
 
     async def remove(self, order: Order) -> None: ...
 
+    async def trade(self, ledger: Ledger | None) -> list[Ledger]:
+        """Leaves one router's ledger, and returns all."""
+
 
 class MemoryRegistry:
-    """For a cluster with one router."""
+    """One router's own, where there is no Redis. Routers then hear of each other from the supervisor."""
 
     def __init__(self) -> None:
         self._membership: Membership | None = None
@@ -101,6 +129,9 @@ class MemoryRegistry:
     async def remove(self, order: Order) -> None:
         self._orders.pop(order.id, None)
 
+    async def trade(self, ledger: Ledger | None) -> list[Ledger]:
+        return []
+
 
 class RedisRegistry:
     """Any call may raise `RegistryError`, within seconds. Clusters with different ids can share a server."""
@@ -108,6 +139,7 @@ class RedisRegistry:
     def __init__(self, config: RedisConfig, cluster_id: str, key: bytes) -> None:
         self._key = key
         self._membership, self._orders = f"baton:{cluster_id}:membership", f"baton:{cluster_id}:orders"
+        self._ledgers = f"baton:{cluster_id}:ledgers"
         with _registry_errors():
             self._redis: Any = Redis.from_url(
                 config.url.get_secret_value(),
@@ -137,6 +169,14 @@ class RedisRegistry:
     async def remove(self, order: Order) -> None:
         with _registry_errors():
             await self._redis.lrem(self._orders, 0, self._signed(order))
+
+    async def trade(self, ledger: Ledger | None) -> list[Ledger]:
+        with _registry_errors():
+            steps = self._redis.pipeline()
+            if ledger:
+                steps.hset(self._ledgers, ledger.seat, self._signed(ledger)).expire(self._ledgers, _EXPIRY_S)
+            *_, values = await steps.hvals(self._ledgers).execute()
+        return [one for value in values if (one := self._verified(Ledger, value))]
 
     async def aclose(self) -> None:
         await self._redis.aclose()

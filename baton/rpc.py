@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import grpc
 import uvloop
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
 T = TypeVar("T")
 
@@ -29,6 +31,12 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def private_pem(key: PrivateKeyTypes) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
 def internal_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, _INTERNAL)
 
@@ -36,7 +44,11 @@ def internal_channel(address: str) -> grpc.aio.Channel:
 def internal_server(host: str) -> tuple[grpc.aio.Server, str]:
     """A server on a free port, not yet started, and its address."""
     server = grpc.aio.server(options=(*_INTERNAL, ("grpc.so_reuseport", 0)))
-    return server, join_address(host, server.add_insecure_port(join_address(host, 0)))
+    return server, join_address(host, internal_port(server, join_address(host, 0)))
+
+
+def internal_port(server: grpc.aio.Server, address: str) -> int:
+    return server.add_insecure_port(address)
 
 
 class LoopThread:

@@ -28,8 +28,10 @@ _PARENT_POLL_S = 1
 _FAREWELL_S = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Recipe:
+    """It holds secrets."""
+
     id: str
     kind: Kind
     cluster_id: str
@@ -71,9 +73,9 @@ class Server:
         if self._recipe.kind == "router":
             if server is None:
                 return pulse  # It has not seen this brief's membership, so the brief must not open it.
-            report = server.exchange(brief.membership)
+            report = server.exchange(brief.membership, brief.ledgers)
             pulse.ports, pulse.shutdown_requested = server.ports, server.shutdown_requested
-            pulse.orders, pulse.running = report.orders, report.running
+            pulse.orders, pulse.running, pulse.ledger = report.orders, report.running, report.ledger
         elif server is not None and pulse.state != "starting":
             pulse.address = server.address
             if self._recipe.kind != "store" and pulse.state == "ready":

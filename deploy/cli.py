@@ -12,11 +12,12 @@ from typing import Annotated, Any, NoReturn
 import grpc
 import typer
 
-from baton.client import DEFAULT_ADDRESS, BatonError, Client, Prompt
+from baton.client import BatonError, Client, Prompt
 from deploy import lifeline
 from deploy.errors import DeployError
 from deploy.folder import Folder, cluster_name
 from deploy.signals import StopRequest
+from deploy.target import Target, targeted
 
 app = typer.Typer(
     help="Serve DeepSeek-V4 from separate prefill and decode pools.",
@@ -25,18 +26,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-def _check_address(address: str) -> str:
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
-        _fail(f"--address must be HOST:PORT, like {DEFAULT_ADDRESS}, not {address!r}")
-    return address
-
-
-Address = Annotated[
-    str, typer.Option(metavar="HOST:PORT", help="The router's gRPC address.", callback=_check_address)
-]
 
 
 @app.command()
@@ -68,17 +57,19 @@ def up(
 
 
 @app.command()
+@targeted("BATON_API_KEY")
 def generate(
     prompt: Annotated[str, typer.Argument(help="What to say to the model.")],
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens to generate.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    address: Address = DEFAULT_ADDRESS,
+    *,
+    target: Target,
 ) -> None:
     """Stream the answer to a prompt."""
     request: Prompt = prompt if raw else [{"role": "user", "content": prompt}]
-    with _connection(address) as client:
+    with _connection(target) as client:
         printed = False
         try:
             for response in client.generate(
@@ -92,52 +83,59 @@ def generate(
 
 
 @app.command()
+@targeted("BATON_ADMIN_KEY", "BATON_API_KEY")
 def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
-    address: Address = DEFAULT_ADDRESS,
+    *,
+    target: Target,
 ) -> None:
     """List the workers, the routers and the stores."""
-    with _connection(address) as client:
+    with _connection(target) as client:
         response = client.status()
     tables = {kind: list(map(_record, getattr(response, kind))) for kind in ("workers", "routers", "stores")}
     print(json.dumps(tables) if as_json else "\n\n".join(map(_table, filter(None, tables.values()))))
 
 
 @app.command()
+@targeted("BATON_ADMIN_KEY", "BATON_API_KEY")
 def drain(
     worker: Annotated[str, typer.Argument(help="An id from `baton status`.")],
-    address: Address = DEFAULT_ADDRESS,
+    *,
+    target: Target,
 ) -> None:
     """Move a worker's streams away, stop it and replace it. Does not wait."""
-    with _connection(address) as client:
+    with _connection(target) as client:
         client.drain(worker)
 
 
 @app.command()
+@targeted("BATON_ADMIN_KEY", "BATON_API_KEY")
 def scale(
     role: Annotated[str, typer.Argument(help="prefill or decode.")],
     replicas: Annotated[int, typer.Argument(min=1, max=4096, help="How many workers the pool should have.")],
-    address: Address = DEFAULT_ADDRESS,
+    *,
+    target: Target,
 ) -> None:
     """Start workers, or drain the least loaded. Does not wait."""
-    with _connection(address) as client:
+    with _connection(target) as client:
         client.scale(role, replicas)
 
 
 @app.command()
-def down(address: Address = DEFAULT_ADDRESS) -> None:
+@targeted("BATON_ADMIN_KEY", "BATON_API_KEY")
+def down(*, target: Target) -> None:
     """Finish the running streams and stop the cluster."""
-    if lifeline.pull(address):
-        return
-    try:
-        unsupervised = Folder.serving(address)
-    except DeployError:  # Then `baton up` has refused that folder too.
-        unsupervised = None
-    with _connection(address) as client:
+    with _connection(target) as client:
+        if lifeline.pull(target.address):
+            return
+        try:
+            unsupervised = Folder.serving(target.address)
+        except DeployError:  # Then `baton up` has refused that folder too.
+            unsupervised = None
         try:
             client.shutdown()
-        except BatonError:
-            if not unsupervised:
+        except BatonError as error:
+            if not unsupervised or not _is_silence(error):
                 raise
             unsupervised.release()  # With no router to ask, it ends without a drain.
         else:
@@ -212,16 +210,30 @@ def _answers(client: Client) -> bool:
     return True
 
 
+def _is_silence(error: BatonError) -> bool:
+    """Nothing listens, or it is frozen. A router that turns a key or a handshake down is neither."""
+    causes = ("refused", "timed out", "unreachable", "no route", "deadline")
+    return any(cause in error.message.lower() for cause in causes)
+
+
 @contextmanager
-def _connection(address: str) -> Iterator[Client]:
+def _connection(target: Target) -> Iterator[Client]:
+    address = target.address
     try:
-        with Client(address) as client:
+        with target.client() as client:
             yield client
     except ValueError as error:
         _fail(str(error))
     except BatonError as error:
         if error.code == grpc.StatusCode.UNAVAILABLE and "failed to connect" in error.message:
-            _fail(f"no cluster answers at {address}\nStart one with `baton up`, or give its gRPC --address.")
+            if _is_silence(error):
+                _fail(
+                    f"no cluster answers at {address}\nStart one with `baton up`, or give its gRPC --address."
+                )
+            cause = error.message.rpartition("last error: ")[2]
+            _fail(f"cannot connect: {cause}\nCheck that the --tls options suit the router at {address}.")
+        if error.code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
+            _fail(f"{error}\nGive a key with --api-key, or in {target.key_variable}.")
         if error.code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND):
             _fail(error.message)
         _fail(f"{address}: {error}")

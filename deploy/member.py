@@ -28,7 +28,7 @@ def launch(member: Member, node: Node, roster: Roster, config: Config) -> Any:
     arguments: tuple[Any, ...]
     if member.kind == "router":
         ports = roster.seats[member.seat].ports
-        arguments = (config, roster.id, bytes.fromhex(roster.key), ports, roster.has_served)
+        arguments = (config, roster.id, bytes.fromhex(roster.key), ports, roster.has_served, member.seat)
         overrides = {environment.PLATFORM: "cpu"}
     elif member.kind == "store":
         arguments = (int(config.store.bytes), node.address)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from baton.config import Config, Role
-from baton.registry import Entry, Kind, Membership, Order, State
+from baton.registry import Entry, Kind, Ledger, Membership, Order, State
 from deploy import plan
 from deploy.plan import Node, Slot
 from deploy.pulse import Brief, Pulse
@@ -49,21 +49,21 @@ class Policy:
         self._nodes: dict[str, Node] = {}
         self._now_s = 0.0
         self._running: dict[str, int] = {}
+        self._ledgers: dict[int, Ledger] = {}
         self._store_needed_s: dict[str, float] = {}
         self._short_since_s: dict[Role, float] = {}
         self._stores: dict[str, Member] = {}
         self._backups: dict[str, str] = {}
 
-    def found(self, slots: Sequence[Slot], nodes: Sequence[Node]) -> None:
-        """Fills a new roster. Routers spread over the nodes if they bind every address."""
+    def found(self, slots: Sequence[Slot], nodes: Sequence[Node], ports: tuple[int, int]) -> None:
+        """Fills a new roster. `ports` are the first router's. Routers that bind every address spread out."""
         router = self._config.router
         hosts = nodes if router.host in WILDCARDS else nodes[:1]
         for index in range(router.replicas):
-            ports = (
-                router.grpc_port and router.grpc_port + index,
-                router.http_port and router.http_port + index,
+            grpc_port, http_port = (
+                port + index if port and not router.share_ports else port for port in ports
             )
-            self.roster.seats.append(Seat(node=hosts[index % len(hosts)].id, ports=ports))
+            self.roster.seats.append(Seat(node=hosts[index % len(hosts)].id, ports=(grpc_port, http_port)))
         for slot in slots:
             self.roster.add(slot.role, slot.node.id, gpus=slot.gpus)
 
@@ -83,6 +83,8 @@ class Policy:
         elif pulse.state == "draining" and member.state != "draining":
             self._retire(member, "it was sent SIGTERM", now_s)
         self._running.update(pulse.running)
+        if pulse.ledger:
+            self._ledgers[member.seat] = pulse.ledger
         for order in pulse.orders:
             self._obey(order)
 
@@ -125,7 +127,9 @@ class Policy:
         leave = member.state == "draining"
         if member.kind == "router":
             may_serve = self.roster.has_served or all(w.state == "ready" for w in self.membership.workers)
-            return Brief(may_serve, leave, membership=self.membership)
+            inherits = member.state == "starting"
+            ledgers = [ledger for seat, ledger in self._ledgers.items() if seat != member.seat or inherits]
+            return Brief(may_serve, leave, membership=self.membership, ledgers=ledgers)
         store = self._stores.get(member.node)
         # A store that keeps failing must not keep a worker from serving.
         awaited = store is not None and store.state == "starting" and store.failures <= 1

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from baton.registry import Membership, Order, State
+from baton.registry import Ledger, Membership, Order, State
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Brief:
     stores: tuple[str | None, str | None] = (None, None)
     # For a router.
     membership: Membership | None = None
+    ledgers: list[Ledger] = field(default_factory=list)
 
 
 @dataclass
@@ -29,4 +30,5 @@ class Pulse:
     ports: tuple[int, int] | None = None
     orders: list[Order] = field(default_factory=list)
     running: dict[str, int] = field(default_factory=dict)
+    ledger: Ledger | None = None
     shutdown_requested: bool = False

@@ -23,6 +23,9 @@ from deploy.policy import Policy
 from deploy.roster import Roster
 from deploy.signals import StopRequest
 from deploy.supervisor import Supervisor
+from router import ports
+from router.credentials import Credentials
+from router.meter import Meter
 
 _JOIN_TIMEOUT_S = 30
 
@@ -45,6 +48,8 @@ def run(config: Config, name: str, folder: Folder | None, stop: StopRequest) -> 
     A cluster that has never served ends with any failure. One that has served ends only on request.
     """
     say = _Progress()
+    if not (folder and folder.is_kept()):
+        Credentials(config, Meter())  # A bad file is known at once. Running routers have a last good one.
     with ExitStack() as cleanup:
         if folder:
             say(f"{'rejoining the' if folder.is_kept() else 'starting a'} private Ray cluster")
@@ -108,8 +113,16 @@ def _found(config: Config, say: _Progress) -> Policy:
     pools = " and ".join(f"{pool.replicas} {role}" for role, pool in config.pools.items())
     say(f"starting {config.model} on the {'GPU' if slots[0].gpus else 'CPU'} with {pools} workers")
     policy = Policy(config, Roster.of(config, on_gpus=bool(slots[0].gpus)))
-    policy.found(slots, nodes)
+    policy.found(slots, nodes, _first_ports(config))
     return policy
+
+
+def _first_ports(config: Config) -> tuple[int, int]:
+    router = config.router
+    try:
+        return ports.unused(router) if router.share_ports else (router.grpc_port, router.http_port)
+    except OSError as error:
+        raise DeployError(str(error)) from None
 
 
 async def _check_redis(config: RedisConfig) -> None:

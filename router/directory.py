@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from baton.registry import Membership, Order, Registry, RegistryError
+from router.meter import Meter
 
 logger = logging.getLogger(__name__)
 
@@ -17,11 +18,12 @@ SUPERVISOR_AWAY_S = 5
 class Directory:
     """Takes the newest membership from the supervisor or the registry, and puts it where it is missing."""
 
-    def __init__(self, registry: Registry, on_change: Callable[[], None]) -> None:
+    def __init__(self, registry: Registry, on_change: Callable[[], None], meter: Meter) -> None:
         self.membership = Membership()
         self.orders: list[Order] = []
         self._registry = registry
         self._on_change = on_change
+        self._meter = meter
         self._supervised_s = float("-inf")
 
     @property
@@ -38,6 +40,11 @@ class Directory:
         self.orders = await self._registry.orders()
 
     async def sync(self) -> None:
+        ledgers = []
+        try:
+            ledgers = await self._registry.trade(self._meter.write())
+        finally:
+            self._meter.read(ledgers)  # Even none: the streams of a silent router stop counting.
         shared = await self._registry.membership() or Membership()
         self._consider(shared)
         if shared.version < self.membership.version:

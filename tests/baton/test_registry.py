@@ -8,6 +8,7 @@ from services import RedisServer
 from baton.config import RedisConfig
 from baton.registry import Entry, Membership, MemoryRegistry, Order, RedisRegistry, RegistryError
 from router.directory import Directory
+from router.meter import Meter
 
 MEMBERSHIP = Membership(version=3, entries=[Entry(id="decode-0", kind="decode", address="127.0.0.1:1")])
 
@@ -74,7 +75,7 @@ async def test_a_frozen_server_fails_a_call_within_seconds(connect, server):
 
 
 async def test_routers_keep_their_membership_and_refill_an_empty_server(connect, server):
-    supervised, other = (Directory(connect(), lambda: None) for _ in range(2))
+    supervised, other = (Directory(connect(), lambda: None, Meter()) for _ in range(2))
     supervised.hear_supervisor(MEMBERSHIP)
     await supervised.sync()
     await other.sync()
@@ -87,7 +88,7 @@ async def test_routers_keep_their_membership_and_refill_an_empty_server(connect,
 
 
 async def test_an_order_outlives_its_router_until_it_is_obeyed(connect):
-    asked, other = (Directory(connect(), lambda: None) for _ in range(2))
+    asked, other = (Directory(connect(), lambda: None, Meter()) for _ in range(2))
     await asked.submit(order := Order(drain="decode-0"))
     await other.sync()
     assert other.orders == [order]

@@ -11,6 +11,7 @@ from deploy.pulse import Pulse
 from deploy.roster import Roster
 
 REDIS = {"url": "redis://:sesame@127.0.0.1"}
+OPEN = {"allow_anonymous": True}
 
 
 def node(name, gpus=0):
@@ -25,7 +26,7 @@ class World:
         slots = plan(self.config, self.nodes)
         self.roster = Roster.of(self.config, on_gpus=bool(slots[0].gpus))
         self.policy = Policy(self.config, self.roster)
-        self.policy.found(slots, self.nodes)
+        self.policy.found(slots, self.nodes, (self.config.router.grpc_port, self.config.router.http_port))
         self.wait(0)
         self.start_all()
         self.roster.has_served = True
@@ -214,7 +215,7 @@ def test_no_store_is_started_for_zero_bytes():
 
 @pytest.mark.parametrize(("host", "second"), [("127.0.0.1", "127.0.0.1"), ("0.0.0.0", "b.test")])
 def test_routers_take_consecutive_ports_and_replacements_keep_them(host, second):
-    world = World(node("a"), node("b"), router={"replicas": 2, "host": host}, redis=REDIS)
+    world = World(node("a"), node("b"), router={"replicas": 2, "host": host}, access=OPEN)
     world.lose("router-1")
     assert (world["router-2"].address, world["router-2"].http_address) == (
         f"{second}:50052",
@@ -223,7 +224,7 @@ def test_routers_take_consecutive_ports_and_replacements_keep_them(host, second)
 
 
 def test_a_router_leaves_a_draining_node_if_it_can_listen_elsewhere():
-    world = World(node("a"), node("b"), router={"replicas": 2, "host": "0.0.0.0"}, redis=REDIS)
+    world = World(node("a"), node("b"), router={"replicas": 2, "host": "0.0.0.0"}, access=OPEN)
     world.nodes[1] = replace(world.nodes[1], draining=True)
     world.wait(0)
     assert world.states("router") == {"router-0": "ready", "router-1": "draining"}
