@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import grpc
 import uvloop
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+
+from baton import secret
 
 T = TypeVar("T")
 
@@ -22,6 +22,7 @@ _INTERNAL = (
     ("grpc.http2.ping_timeout_ms", 8_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.ssl_target_name_override", secret.NAME),
     # A replacement at a dead peer's address must not inherit its back-off.
     ("grpc.use_local_subchannel_pool", 1),
 )
@@ -31,14 +32,8 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def private_pem(key: PrivateKeyTypes) -> bytes:
-    return key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-
-
 def internal_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, _INTERNAL)
+    return grpc.aio.secure_channel(address, secret.for_channel(), _INTERNAL)
 
 
 def internal_server(host: str) -> tuple[grpc.aio.Server, str]:
@@ -48,7 +43,7 @@ def internal_server(host: str) -> tuple[grpc.aio.Server, str]:
 
 
 def internal_port(server: grpc.aio.Server, address: str) -> int:
-    return server.add_insecure_port(address)
+    return server.add_secure_port(address, secret.for_server())
 
 
 class LoopThread:

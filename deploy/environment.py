@@ -7,6 +7,8 @@ from deploy.plan import Node
 
 PLATFORM = "BATON_PLATFORM"
 THREADS = "OMP_NUM_THREADS"
+# With 1, vLLM's decoder would unpickle what the router and the workers send each other.
+NO_PICKLE = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "0"}
 
 
 def ray_address() -> str | None:

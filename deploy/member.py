@@ -5,6 +5,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from baton import secret
 from baton.config import Config
 from baton.registry import Kind
 from deploy import cluster, environment, logs
@@ -24,12 +25,13 @@ _Actor = ray.remote(Server)
 
 def launch(member: Member, node: Node, roster: Roster, config: Config) -> Any:
     """The handle of a named, detached actor, which takes the calls of `Server`."""
-    defaults, overrides = environment.node_defaults(node), {}
+    key, defaults = bytes.fromhex(roster.key), environment.node_defaults(node)
+    overrides = {secret.VARIABLE: secret.derive(key), **environment.NO_PICKLE}
     arguments: tuple[Any, ...]
     if member.kind == "router":
         ports = roster.seats[member.seat].ports
-        arguments = (config, roster.id, bytes.fromhex(roster.key), ports, roster.has_served, member.seat)
-        overrides = {environment.PLATFORM: "cpu"}
+        arguments = (config, roster.id, key, ports, roster.has_served, member.seat)
+        overrides[environment.PLATFORM] = "cpu"
     elif member.kind == "store":
         arguments = (int(config.store.bytes), node.address)
     else:

@@ -93,6 +93,8 @@ def start_node(head: bool, **parameters: Any) -> Any:
             "memory_monitor_refresh_ms": 0,
             # Ray first asks an actor that is to be killed, and a frozen one never answers.
             "kill_worker_timeout_milliseconds": 1000,
+            # Ray would let any other program on the machine starve the engines.
+            "worker_niceness": 0,
             # An engine's tensor-parallel ranks end with it, however it ends.
             "process_group_cleanup_enabled": True,
         }

@@ -47,7 +47,7 @@ class Seat(BaseModel):
 
 class Roster(BaseModel):
     id: str = Field(default_factory=lambda: secrets.token_hex(6))
-    # Signs resume tokens and the registry's entries.
+    # Signs resume tokens and the registry's entries, and yields the secret of the internal ports.
     key: str = Field(default_factory=lambda: secrets.token_hex(32), repr=False)
     # A digest of each setting, since some are secrets.
     settings: dict[str, str]

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from baton.config import ConfigError, TlsConfig
-from baton.rpc import private_pem
+from baton.secret import private_pem
 
 PEM = serialization.Encoding.PEM
 

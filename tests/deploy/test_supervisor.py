@@ -72,7 +72,8 @@ class TestPrivateCluster:
     def cluster(tmp_path_factory, redis):
         folder = tmp_path_factory.mktemp("private")
         config = settings(folder, router={"replicas": 2}, redis={"url": redis.url})
-        with running(folder, config, command=light.COMMAND) as cluster:
+        careless = {"BATON_SECRET": "exported", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
+        with running(folder, config, command=light.COMMAND, environment=careless) as cluster:
             cluster.config = config
             yield cluster
 
@@ -174,6 +175,24 @@ class TestPrivateCluster:
         assert cluster.adopt()[0] == cluster.grpc
         wait_for_ready(cluster, "decode-5", "decode-8")
         assert before.items() < pids(cluster).items()
+
+    def test_workers_from_before_and_after_have_one_secret_and_no_pickle(self, cluster):
+        (settings,) = {path.read_text() for path in cluster.folder.glob("*.settings")}
+        secret, pickle, niceness = settings.split()
+        assert (len(secret), pickle, int(niceness)) == (64, "0", os.nice(0))
+        logs = Path(cluster.log().partition("logs are in ")[2].split()[0]).parent
+        printed = b"".join(path.read_bytes() for path in logs.rglob("*") if path.is_file())
+        for hidden in (secret, Folder.serving(cluster.grpc).token.read_text()):
+            assert hidden.encode() not in printed and hidden not in cluster.log()
+
+    def test_rays_head_takes_only_its_token(self, cluster):
+        folder = Folder.serving(cluster.grpc)
+        with grpc.insecure_channel(
+            folder.ray_address.read_text(), [("grpc.enable_http_proxy", 0)]
+        ) as channel:
+            ask = channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")
+            assert ask(b"", metadata=[("authorization", f"Bearer {folder.token.read_text()}")])
+            assert ask.future(b"").code() == grpc.StatusCode.UNAUTHENTICATED
 
     def test_another_files_cluster_runs_beside_it_and_ends_with_no_router_to_ask(self, cluster, tmp_path):
         with running(tmp_path, settings(tmp_path), command=light.COMMAND) as other:

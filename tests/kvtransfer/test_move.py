@@ -9,7 +9,7 @@ import grpc
 import numpy as np
 import pytest
 
-from baton.rpc import internal_server
+from baton.rpc import internal_port, internal_server
 from baton.v1.transfer_pb2 import Block, Cursor, Part
 from baton.v1.transfer_pb2_grpc import add_PlaceServiceServicer_to_server
 from kvtransfer import rank
@@ -215,7 +215,7 @@ async def test_a_dead_place_fails_moves_and_is_unmapped(source, store):
 async def test_a_place_that_was_out_of_reach_stays_attached_when_its_old_reader_ends(source, destination):
     async with destination.peers.read(source.address, "snapshot"):
         await source.server.stop(None)
-        (server := grpc.aio.server()).add_insecure_port(source.address)
+        internal_port(server := grpc.aio.server(), source.address)
         await source.serve(server)
         await asyncio.sleep(0.1)
         await destination.read(source.address)

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from baton import Tls
-from baton.rpc import private_pem
+from baton.secret import private_pem
 
 
 class Authority:

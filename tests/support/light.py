@@ -14,6 +14,8 @@ class Worker:
     def __init__(self, worker_id, config, host):
         self._id, self._folder = worker_id, Path(config.model)
         self.address = f"{worker_id}:{os.getpid()}"
+        settings = os.environ["BATON_SECRET"], os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"], os.nice(0)
+        (self._folder / f"{worker_id}.settings").write_text(" ".join(map(str, settings)))
         if (self._folder / "broken").exists():
             raise RuntimeError("the weights are missing")
 
