@@ -358,8 +358,12 @@ class _Loader(yaml.SafeLoader):
 
 
 def _without_keys(message: str) -> str:
-    """Hides every word that is long enough for a key, unless it is lower-case words joined by underscores."""
-    return re.sub(rf"(?<!\S)(?!'?[a-z]+(_[a-z]+)+\W*(\s|$))\S{{{MIN_KEY_CHARS},}}", "(not shown)", message)
+    """Hides every word that is long enough for a key, unless it is the name of a setting."""
+    names = {name for section in Section.__subclasses__() for name in section.model_fields}
+    long_word = rf"\S{{{MIN_KEY_CHARS},}}"
+    return re.sub(
+        long_word, lambda word: word[0] if word[0].strip("',?") in names else "(not shown)", message
+    )
 
 
 def _describe(error: ErrorDetails, secret: bool) -> str:

@@ -9,7 +9,7 @@ from router.credentials import Credentials
 from router.keys import Holder, Keys, digest
 from router.meter import Meter
 
-KEY = "sk-0123456789sesame"
+KEY = "a_key_to_open_sesame"
 SAMPLE = f"""\
 admin_keys: admin-0123456789abcdef
 tenants:
