@@ -16,7 +16,7 @@ class Attempts:
         self.request, self._routers = request, routers
         self._deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
         self._resume = Resume()
-        self.finished = False
+        self.finished = self._has_begun = False
         self._failures, self._failing_since_s = 0, 0.0
 
     @property
@@ -26,10 +26,9 @@ class Attempts:
     def received(self, response: GenerateResponse) -> None:
         resume = self._resume
         resume.token_ids.extend(response.token_ids)
-        resume.text_chars += len(response.text)
         if response.resume_token:
             resume.token = response.resume_token
-        self._failures, self.finished = 0, bool(response.finish_reason)
+        self._failures, self._has_begun, self.finished = 0, True, response.HasField("usage")
 
     def pause_s(self, code: grpc.StatusCode, final: bool) -> float | None:
         """How long to wait before calling the next router, or None to give up."""
@@ -38,8 +37,8 @@ class Attempts:
         if not self._failures:
             self._failing_since_s = time.monotonic()
         self._failures += 1
-        if not self._resume.token:  # Nothing has arrived, so each router gets one plain try.
-            return 0 if self._failures < self._routers and not self._resume.token_ids else None
+        if not self._resume.token:  # If nothing has arrived, each router gets one plain try.
+            return 0 if self._failures < self._routers and not self._has_begun else None
         if time.monotonic() - self._failing_since_s > RESUME_S:
             return None
         self.request.resume.CopyFrom(self._resume)

@@ -3,26 +3,26 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from types import ModuleType
-from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, cast
+from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
 import grpc
 
 from baton.attempts import Attempts
+from baton.requests import Options, Prompt, make_request, make_tokenize_request
 from baton.tls import Tls
 from baton.v1.admin_pb2 import DrainRequest, ScaleRequest, ShutdownRequest, StatusRequest, StatusResponse
 from baton.v1.admin_pb2_grpc import AdminServiceStub
-from baton.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, GenerateResponse, Sampling, TokenIds
+from baton.v1.inference_pb2 import GenerateRequest, GenerateResponse, ListModelsRequest, ListModelsResponse
 from baton.v1.inference_pb2_grpc import InferenceServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 MAX_MESSAGE_BYTES = 64 << 20
 RETRY_TRAILER = "grpc-retry-pushback-ms"
 
-_REQUEST_OPTIONS = ("priority", "tenant")
-_ADMIN_TIMEOUT_S = 10.0
+_ASK_TIMEOUT_S = 10.0
 _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -38,29 +38,6 @@ _CHANNEL_OPTIONS = (
 )
 
 Channel = TypeVar("Channel")
-
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
-
-
-class Options(TypedDict, total=False):
-    """`priority`, `tenant` and the fields of the `Sampling` message. None is the same as leaving one out."""
-
-    priority: int | None
-    tenant: str | None
-    max_tokens: int | None
-    min_tokens: int | None
-    temperature: float | None
-    top_p: float | None
-    top_k: int | None
-    min_p: float | None
-    seed: int | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    repetition_penalty: float | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    ignore_eos: bool | None
-    logprobs: int | None
 
 
 class BatonError(Exception):
@@ -94,15 +71,17 @@ class _Routers(Generic[Channel]):
                 library.secure_channel, credentials=(Tls() if tls is True else tls).credentials()
             )
         self.channels: list[Channel] = [connect(address, options=_CHANNEL_OPTIONS) for address in addresses]
-        self._stubs = [(InferenceServiceStub(c), AdminServiceStub(c)) for c in cast(list[Any], self.channels)]
+        self._calls = [
+            vars(InferenceServiceStub(c)) | vars(AdminServiceStub(c)) for c in cast(list[Any], self.channels)
+        ]
         self._current = 0
 
-    def in_turn(self) -> Iterator[tuple[Any, Any]]:
-        """Their inference and admin stubs, for ever."""
+    def in_turn(self) -> Iterator[dict[str, Any]]:
+        """Each one's calls by name, for ever."""
         current = self._current
         while True:
-            yield self._stubs[current]
-            current = self._current = (current + 1) % len(self._stubs)
+            yield self._calls[current]
+            current = self._current = (current + 1) % len(self._calls)
 
 
 class Client:
@@ -126,7 +105,15 @@ class Client:
         The request is sent when the first message is asked for, and has `timeout` seconds to finish.
         Closing or dropping the generator cancels it. If its router is lost, it goes on through the next.
         """
-        return self._stream(_request(prompt, options), timeout)
+        return self._stream(make_request(prompt, options), timeout)
+
+    def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
+        """The token ids that `generate` would start from."""
+        return list(self._ask("Tokenize", make_tokenize_request(prompt, options)).token_ids)
+
+    def list_models(self) -> ListModelsResponse:
+        """The served model's names, and the length of its context."""
+        return self._ask("ListModels", ListModelsRequest())
 
     def status(self) -> StatusResponse:
         """Lists the workers."""
@@ -159,11 +146,9 @@ class Client:
         attempts = Attempts(GenerateRequest(), None, len(self._routers.channels))
         routers = self._routers.in_turn()
         while True:
-            _, admin = next(routers)
+            call = next(routers)[method]
             try:
-                return getattr(admin, method)(
-                    request, timeout=_ADMIN_TIMEOUT_S, metadata=self._routers.metadata
-                )
+                return call(request, timeout=_ASK_TIMEOUT_S, metadata=self._routers.metadata)
             except grpc.RpcError as error:
                 _pause_s(attempts, error)
 
@@ -171,8 +156,8 @@ class Client:
         self, request: GenerateRequest, timeout_s: float | None
     ) -> Generator[GenerateResponse, None, None]:
         attempts = Attempts(request, timeout_s, len(self._routers.channels))
-        for inference, _ in self._routers.in_turn():
-            call = inference.Generate(
+        for calls in self._routers.in_turn():
+            call = calls["Generate"](
                 attempts.request, timeout=attempts.timeout_s, metadata=self._routers.metadata
             )
             try:
@@ -204,7 +189,15 @@ class AsyncClient:
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerateResponse, None]:
         """Like `Client.generate`, for `async for`."""
-        return self._stream(_request(prompt, options), timeout)
+        return self._stream(make_request(prompt, options), timeout)
+
+    async def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
+        """The token ids that `generate` would start from."""
+        return list((await self._ask("Tokenize", make_tokenize_request(prompt, options))).token_ids)
+
+    async def list_models(self) -> ListModelsResponse:
+        """The served model's names, and the length of its context."""
+        return await self._ask("ListModels", ListModelsRequest())
 
     async def status(self) -> StatusResponse:
         """Lists the workers."""
@@ -237,11 +230,9 @@ class AsyncClient:
         attempts = Attempts(GenerateRequest(), None, len(self._routers.channels))
         routers = self._routers.in_turn()
         while True:
-            _, admin = next(routers)
+            call = next(routers)[method]
             try:
-                return await getattr(admin, method)(
-                    request, timeout=_ADMIN_TIMEOUT_S, metadata=self._routers.metadata
-                )
+                return await call(request, timeout=_ASK_TIMEOUT_S, metadata=self._routers.metadata)
             except grpc.RpcError as error:
                 _pause_s(attempts, error)
 
@@ -249,8 +240,8 @@ class AsyncClient:
         self, request: GenerateRequest, timeout_s: float | None
     ) -> AsyncGenerator[GenerateResponse, None]:
         attempts = Attempts(request, timeout_s, len(self._routers.channels))
-        for inference, _ in self._routers.in_turn():
-            call = inference.Generate(
+        for calls in self._routers.in_turn():
+            call = calls["Generate"](
                 attempts.request, timeout=attempts.timeout_s, metadata=self._routers.metadata
             )
             try:
@@ -274,48 +265,3 @@ def _pause_s(attempts: Attempts, error: grpc.RpcError) -> float:
         retry_after_s = pushback_ms / 1000 if pushback_ms > 0 else None
         raise BatonError(error.code(), error.details() or error.code().name, retry_after_s) from None
     return pause_s
-
-
-def _request(prompt: Prompt, options: Mapping[str, Any]) -> GenerateRequest:
-    request = _prompted(prompt)
-    known = [*_REQUEST_OPTIONS, *(field.name for field in Sampling.DESCRIPTOR.fields)]
-    for name, value in options.items():
-        if name not in known:
-            raise ValueError(f"unknown sampling option {name!r}; the options are {', '.join(known)}")
-        # Protobuf would read a lone string as a list of its characters.
-        field: dict[str, Any] = {name: [value] if name == "stop" and isinstance(value, str) else value}
-        try:
-            request.MergeFrom(
-                GenerateRequest(**field)
-                if name in _REQUEST_OPTIONS
-                else GenerateRequest(sampling=Sampling(**field))
-            )
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{name} cannot be {value!r:.200}: {error}") from None
-    return request
-
-
-def _prompted(prompt: Prompt) -> GenerateRequest:
-    if isinstance(prompt, str):
-        return GenerateRequest(text=prompt)
-    if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__getitem__"):
-        raise ValueError(
-            f"a prompt is a str, a list of token ids or a list of messages, not {type(prompt).__name__}"
-        )
-    if len(prompt) and isinstance(prompt[0], Mapping):
-        return GenerateRequest(chat=Chat(messages=map(_message, prompt)))
-    return GenerateRequest(token_ids=_token_ids(prompt))
-
-
-def _message(message: Any) -> ChatMessage:
-    match message:
-        case {"role": str(role), "content": str(content), **rest} if not rest:
-            return ChatMessage(role=role, content=content)
-    raise ValueError(f"a message has exactly two strings, 'role' and 'content'; got {message!r:.200}")
-
-
-def _token_ids(ids: Sequence[Any]) -> TokenIds:
-    try:
-        return TokenIds(ids=ids)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"a token id is an integer from 0 to {2**32 - 1}: {error}") from None

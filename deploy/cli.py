@@ -7,12 +7,15 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import grpc
 import typer
 
-from baton.client import BatonError, Client, Prompt
+from baton.choices import collect
+from baton.client import BatonError, Client
+from baton.requests import Options, Prompt
+from baton.v1.inference_pb2 import GenerateResponse
 from deploy import lifeline
 from deploy.errors import DeployError
 from deploy.folder import Folder, cluster_name
@@ -64,22 +67,35 @@ def generate(
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens to generate.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    think: Annotated[
+        Literal["none", "low", "high", "max"], typer.Option(help="How hard to think first, on stderr.")
+    ] = "none",
+    tools: Annotated[str | None, typer.Option(metavar="JSON", help="Functions, as in OpenAI's API.")] = None,
+    schema: Annotated[str | None, typer.Option(metavar="JSON", help="A JSON Schema for the answer.")] = None,
     *,
     target: Target,
 ) -> None:
     """Stream the answer to a prompt."""
-    request: Prompt = prompt if raw else [{"role": "user", "content": prompt}]
-    with _connection(target) as client:
-        printed = False
+    request: Prompt = prompt
+    options = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    if schema is not None:
+        options["structured_outputs"] = {"json": schema}
+    if not raw:
+        turns = {"system": system, "user": prompt}
+        request = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+        options["reasoning_effort"] = think
+    elif (system, think, tools) != (None, "none", None):
+        _fail("--system, --think and --tools need a chat, so they cannot go with --raw")
+    if tools is not None:
         try:
-            for response in client.generate(
-                request, max_tokens=max_tokens, temperature=temperature, seed=seed
-            ):
-                print(response.text, end="", flush=True)
-                printed = True
-        finally:
-            if printed:
-                print(flush=True)
+            options["tools"] = json.loads(tools.removeprefix("\N{BYTE ORDER MARK}"))
+        except (ValueError, RecursionError) as error:
+            _fail(f"--tools is not JSON: {error}")
+    with _connection(target) as client:
+        (choice,) = collect(_printed(client.generate(request, **options)))
+    for call in choice.tool_calls:
+        print(f"{call.name}({call.arguments})")
 
 
 @app.command()
@@ -188,6 +204,22 @@ def simulate(
         _fail(str(error))
     for name, figure in figures.items():
         print(f"  {name:<26}{figure}")
+
+
+def _printed(responses: Iterator[GenerateResponse]) -> Iterator[GenerateResponse]:
+    """Prints reasoning on stderr and text on stdout as they pass, and ends each with a line break."""
+    last = None
+    try:
+        for response in responses:
+            for piece, file in ((response.reasoning, sys.stderr), (response.text, sys.stdout)):
+                if piece:
+                    if last and last is not file:
+                        print(file=last, flush=True)
+                    print(piece, end="", file=(last := file), flush=True)
+            yield response
+    finally:
+        if last:
+            print(file=last, flush=True)
 
 
 def _record(message: Any) -> dict[str, Any]:

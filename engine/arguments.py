@@ -8,6 +8,7 @@ from typing import Any
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
+from vllm.transformers_utils.config import get_config
 from vllm.usage.usage_lib import UsageContext
 
 from baton.config import Config, PoolConfig, Role
@@ -53,8 +54,11 @@ def frontend_config(config: Config) -> VllmConfig:
     arguments = _engine_args(config, "decode", dict(config.decode.engine))
     model_config = arguments.create_model_config()
     model_config.quantization = None  # No kernel runs here, so none has to support it.
+    arguments._set_default_reasoning_config_args()
     return VllmConfig(
-        model_config=model_config, structured_outputs_config=arguments.create_structured_outputs_config()
+        model_config=model_config,
+        structured_outputs_config=arguments.create_structured_outputs_config(),
+        reasoning_config=arguments.reasoning_config,
     )
 
 
@@ -70,6 +74,7 @@ def fingerprint(config: Config, vllm_config: VllmConfig) -> dict[str, str]:
         "logprobs_mode": model.logprobs_mode,
         "max_logprobs": model.max_logprobs,
         "skip_tokenizer_init": model.skip_tokenizer_init,
+        "reasoning_parser": vllm_config.structured_outputs_config.reasoning_parser,
         **{f"config.{key}": value for key, value in model.hf_config.to_dict().items() if key[0] != "_"},
     }
     return {key: json.dumps(value, sort_keys=True, default=str) for key, value in fields.items()}
@@ -80,4 +85,9 @@ def _engine_args(config: Config, role: Role, arguments: dict[str, Any]) -> Engin
     for key in arguments.keys() - known:
         hint = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(key, known, 1))
         raise ValueError(f"{role}.engine.{key} is not a vLLM engine argument{hint}")
-    return EngineArgs(**{"served_model_name": config.model, **arguments}, model=resolve_model(config.model))
+    args = EngineArgs(**{"served_model_name": config.model, **arguments}, model=resolve_model(config.model))
+    if "reasoning_parser" not in arguments and not args.skip_tokenizer_init:
+        model = get_config(args.hf_config_path or args.model, args.trust_remote_code, args.revision)
+        if model.model_type == "deepseek_v4":  # A grammar must wait for the end of its reasoning.
+            args.reasoning_parser = "deepseek_v4"
+    return args

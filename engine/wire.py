@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 import numpy as np
+from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
@@ -15,11 +16,13 @@ _outputs = MsgpackDecoder(EngineCoreOutputs, share_mem=False)
 def encode_request(request: EngineCoreRequest) -> list[bytes]:
     """Without its id, which holds the client's own text, and its priority, which is the router's affair."""
     tokens = np.array(request.prompt_token_ids, dtype=np.int32)
-    return _frames(
-        msgspec.structs.replace(
-            request, prompt_token_ids=tokens, request_id="", external_req_id=None, priority=0
-        )
+    bare = msgspec.structs.replace(
+        request, prompt_token_ids=tokens, request_id="", external_req_id=None, priority=0
     )
+    try:
+        return _frames(bare)
+    except (OverflowError, UnicodeEncodeError):
+        raise VLLMValidationError("an option has an integer past 64 bits, or half a surrogate pair") from None
 
 
 def decode_request(frames: Sequence[bytes]) -> EngineCoreRequest:

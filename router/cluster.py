@@ -7,7 +7,6 @@ import logging
 import secrets
 import sys
 import time
-from contextvars import ContextVar
 from dataclasses import dataclass
 
 from vllm.exceptions import VLLMValidationError
@@ -15,11 +14,13 @@ from vllm.v1.engine import EngineCoreRequest
 
 from baton.config import Config
 from baton.v1 import worker_pb2 as pb
-from engine import wire
+from engine import limits, wire
 from engine.arguments import frontend_config
 from engine.frontend import Frontend, Output, split_step
+from engine.serving import Serving
+from router.caller import Caller, caller
 from router.dispatcher import TICK_S, Dispatcher
-from router.errors import QueueFullError, UnavailableError
+from router.errors import RefusalError, UnavailableError, refusing
 from router.link import Link
 from router.links import Links
 from router.orders import Cancel, Fail, Start
@@ -28,11 +29,6 @@ from router.stream import Stage, Stream
 
 logger = logging.getLogger(__name__)
 
-MAX_TENANT_BYTES = 128
-
-# Whose request this is. A front door sets it, since vLLM's request path has no such field.
-tenant = ContextVar("tenant", default="")
-
 
 @dataclass(slots=True)
 class _Client:
@@ -40,6 +36,7 @@ class _Client:
     request_id: str
     frames: list[bytes]
     resumable: bool
+    caller: Caller
     unread: object | None = None
     unread_since_s: float = 0
 
@@ -48,6 +45,7 @@ class Cluster:
     def __init__(self, config: Config) -> None:
         self._config = config.router
         self.frontend = Frontend(frontend_config(config), self)
+        self.serving = Serving(self.frontend, config.aliases)
         self.dispatcher = Dispatcher[Output](config.router, health=config.health)
         self.links = Links(self._on_join, self._on_report, self._on_loss)
         self.key = b""
@@ -95,50 +93,49 @@ class Cluster:
     # The backend of vLLM's front end.
 
     def check_admission(self, count: int) -> None:
-        call = resumable.get()
+        call, who = resumable.get(), caller.get()
         if call and call.claim and call.claim.is_admitted and self._has_served and not self.closed_because:
-            return
+            with refusing():
+                return who.admit(count, resumed=True)
         if problem := self.problem:
             raise UnavailableError(problem)
-        if len(tenant.get().encode()) > MAX_TENANT_BYTES:
-            raise VLLMValidationError(f"a tenant's name may have at most {MAX_TENANT_BYTES} bytes")
         if count > (limit := self._config.max_queued_requests):
             raise VLLMValidationError(f"n is {count}, but the queue holds {limit} requests", parameter="n")
-        if wait_s := self.dispatcher.retry_after_s(tenant.get(), count, time.monotonic()):
+        if wait_s := self.dispatcher.retry_after_s(who.tenant, count, time.monotonic()):
             self.refusals += 1
-            raise QueueFullError(wait_s)
+            raise RefusalError(f"the queue is full; retry in {wait_s} s", 429, wait_s)
+        with refusing():
+            return who.admit(count)
 
     async def add_request_async(self, request: EngineCoreRequest) -> None:
-        if request.prompt_token_ids is None or request.mm_features:
-            raise VLLMValidationError("only text and token ids are supported as prompts")
         sampling = request.sampling_params = request.sampling_params.clone()
-        if sampling.extra_args:
-            raise VLLMValidationError(f"not supported: {', '.join(sampling.extra_args)!r:.200}")
-        call = resumable.get()
-        if sampling.seed is None:  # Noise depends on seed and position, so any worker continues alike.
+        limits.check_sampling(sampling)
+        call, who = resumable.get(), caller.get()
+        with refusing():
+            priority = who.priority(request.priority)
+        if sampling.seed in (None, -1):  # Noise depends on seed and position, so any worker continues alike.
             sampling.seed = call.claim.seed if call and call.claim else secrets.randbits(63)
+        elif sampling.seed >= 1 << 63:  # vLLM has added the choice's index, and its engine holds 64 bits.
+            sampling.seed -= 1 << 64
         prompt_tokens = len(request.prompt_token_ids)
         max_tokens = min(prompt_tokens + sampling.max_tokens, self.frontend.model_config.max_model_len)
         sampling.max_tokens = max_tokens - prompt_tokens
         stream = Stream(
-            next(self._stream_ids),
-            prompt_tokens,
-            max_tokens,
-            time.monotonic(),
-            request.priority,
-            tenant.get(),
+            next(self._stream_ids), prompt_tokens, max_tokens, time.monotonic(), priority, who.tenant
         )
         if stream.tenant or request.cache_salt:
             request.cache_salt = json.dumps([stream.tenant, request.cache_salt])
-        client = _Client(stream, request.request_id, wire.encode_request(request), call is not None)
+        client = _Client(stream, request.request_id, wire.encode_request(request), call is not None, who)
         if call:
             call.stream, call.seed = stream, sampling.seed
         if call and call.claim:
-            self._replay(client, call)
+            await self._replay(client, call)
             stream.admitted = call.claim.is_admitted
             self.dispatcher.adopt(stream, call.claim.decoder, call.claim.ticket)
         else:
             self.dispatcher.submit(stream)
+        is_charged = stream.admitted or self.frontend.choice_index(client.request_id)
+        who.open(stream, 0 if is_charged else prompt_tokens)
         self._by_request[client.request_id] = self._by_stream[stream] = client
         self._act()
 
@@ -236,11 +233,12 @@ class Cluster:
 
     # Clients.
 
-    def _replay(self, client: _Client, call: Resumable) -> None:
+    async def _replay(self, client: _Client, call: Resumable) -> None:
         stream = client.stream
         if stream.tokens + len(call.token_ids) >= stream.max_tokens:
             raise VLLMValidationError("resume.token_ids leaves nothing of the answer to come")
-        call.text = self.frontend.replay(client.request_id, call.token_ids)
+        call.texts = await self.frontend.replay(client.request_id, call.token_ids)
+        self.check_admission(1)  # Other calls have had turns meanwhile.
         stream.output.extend(call.token_ids)
 
     def _end(self, request_ids: list[str]) -> None:
@@ -251,6 +249,7 @@ class Cluster:
     def _forget(self, client: _Client) -> None:
         del self._by_request[client.request_id], self._by_stream[client.stream]
         self._suspended.discard(client.stream)
+        client.caller.close(client.stream)
 
     def _check_readers(self) -> None:
         """Take a stream off its workers while its client leaves tokens unread."""

@@ -1,29 +1,33 @@
 """The public gRPC API, over the same request path as HTTP."""
 
+import asyncio
 import logging
 import uuid
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
-from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
-from vllm.outputs import RequestOutput
-from vllm.renderers import ChatParams, TokenizeParams
-from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from baton.client import RETRY_TRAILER
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceServiceServicer
-from router.cluster import Cluster, tenant
-from router.errors import QueueFullError, UnavailableError
+from engine.frontend import REPLAY_TOKENS
+from engine.private_logs import describe
+from router.caller import caller
+from router.cluster import Cluster
+from router.errors import RefusalError, UnavailableError, refusing
+from router.grpc_answer import Answer
+from router.grpc_requests import to_openai
 from router.resume import Resumable, Tokens, resumable
 
 logger = logging.getLogger(__name__)
 
+Context = grpc.aio.ServicerContext[Any, Any]
+
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
+    403: grpc.StatusCode.PERMISSION_DENIED,
+    404: grpc.StatusCode.NOT_FOUND,
     422: grpc.StatusCode.INVALID_ARGUMENT,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     501: grpc.StatusCode.UNIMPLEMENTED,
@@ -31,130 +35,81 @@ _CODES = {
 }
 # A status travels in a header, and clients refuse large ones.
 MAX_DETAIL_CHARS = 600
-# Unsent tokens gather while a client is slow. Each message stays well below gRPC's usual 4 MiB.
-MAX_MESSAGE_ENTRIES = 100_000
 
 
 class InferenceService(InferenceServiceServicer):
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._frontend = cluster, cluster.frontend
-        self._defaults = self._frontend.model_config.get_diff_sampling_param()
+        self._cluster, self._frontend, self._serving = cluster, cluster.frontend, cluster.serving
 
-    async def Generate(  # type: ignore[override]
-        self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext[Any, pb.GenerateResponse]
-    ) -> None:
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         try:
-            async with aclosing(self._generate(request)) as responses:
-                async for response in responses:
-                    await context.write(response)
+            await self._generate(request, context)
         except Exception as error:
-            if context.done():  # The write failed because the client has gone.
-                return
-            if isinstance(error, QueueFullError):
-                context.set_trailing_metadata([(RETRY_TRAILER, str(error.retry_after_s * 1000))])
-            elif isinstance(error, UnavailableError) and error.final:
-                context.set_trailing_metadata([(RETRY_TRAILER, "-1")])
-            reply = create_error_response(error).error
-            if reply.code not in _CODES:
-                logger.exception("Generate failed")
-            await context.abort(
-                _CODES.get(reply.code, grpc.StatusCode.INTERNAL), reply.message[:MAX_DETAIL_CHARS]
-            )
+            if not context.done():  # Otherwise a write failed because the client has gone.
+                await _abort(context, error)
 
-    async def _generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
-        tenant.set(request.tenant)
-        resume, call = pb.Resume(), Resumable()
-        resume.CopyFrom(request.resume)
-        is_resumed = request.HasField("resume")
-        request.ClearField("resume")
-        if not self._cluster.key:
-            raise UnavailableError("the cluster is starting")
-        tokens = Tokens(self._cluster.key, request.SerializeToString(deterministic=True))
-        if is_resumed:
-            call.claim, call.token_ids = tokens.read(resume.token), list(resume.token_ids)
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        try:
+            with refusing():
+                caller.get().admit(0)
+            fields = {field.name: value for field, value in request.ListFields()}
+            prompt = await self._serving.render(to_openai(pb.GenerateRequest(**fields)))
+        except Exception as error:
+            await _abort(context, error)
+        return pb.TokenizeResponse(token_ids=prompt["prompt_token_ids"])
+
+    async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+        max_model_len = self._frontend.model_config.max_model_len
+        return pb.ListModelsResponse(names=self._serving.names, max_model_len=max_model_len)
+
+    async def _generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        with refusing():
+            caller.get().name_tenant(request.tenant)
+        call, tokens = self._read_resume(request)
         resumable.set(call)
         self._cluster.check_admission(1)  # Before the work of tokenizing.
-        given = {
-            field.name: list(value) if field.is_repeated else value
-            for field, value in request.sampling.ListFields()
-        }
-        prompt = await self._render(request)
-        self._frontend.check_prompt(prompt)
-        usage = pb.Usage(prompt_tokens=len(prompt["prompt_token_ids"]), completion_tokens=len(call.token_ids))
-        max_tokens = get_max_tokens(
-            self._frontend.model_config.max_model_len,
-            given.get("max_tokens"),
-            usage.prompt_tokens,
-            self._defaults,
+        plan = await self._serving.plan(to_openai(request))
+        steps = await self._frontend.start(
+            uuid.uuid4().hex, plan.prompt, plan.sampling, priority=request.priority, **plan.options
         )
-        sampling = SamplingParams(
-            **{**self._defaults, **given, "max_tokens": max_tokens},
-            output_kind=RequestOutputKind.DELTA,
-            skip_clone=True,
-        )
-        if sampling.stop and self._frontend.renderer.tokenizer is None:
-            raise ValueError("stop strings need a tokenizer")
-        outputs = self._frontend.generate(prompt, sampling, uuid.uuid4().hex, priority=request.priority)
-        async with aclosing(outputs):
-            async for output in outputs:
-                usage.completion_tokens += len(output.outputs[0].token_ids)
-                responses = _responses(output, usage)
-                if resume.HasField("text_chars"):
-                    responses[0].text = call.text[resume.text_chars :] + responses[0].text
-                    resume.ClearField("text_chars")
-                if not responses[0].finish_reason:
-                    responses[0].resume_token = tokens.news(call)
-                for response in responses:
-                    yield response
+        try:
+            answer = Answer(plan)
+            if call and call.claim:
+                answer.resume(call.claim.cached_tokens)
+                for count, step in enumerate(zip(call.token_ids, call.texts, strict=True), 1):
+                    answer.skip(*step)
+                    if not count % REPLAY_TOKENS:
+                        await asyncio.sleep(0)
+            while not answer.is_finished:
+                for response in answer.responses(await steps.take()):
+                    if call and response.token_ids and not response.finish_reason:
+                        response.resume_token = tokens.news(call, answer.cached_tokens)
+                    await context.write(response)
+        except BaseException:
+            await self._frontend.abort(steps.request_id, internal=True)
+            raise
 
-    async def _render(self, request: pb.GenerateRequest) -> dict[str, Any]:
-        renderer, kind = self._frontend.renderer, request.WhichOneof("prompt")
-        limits = TokenizeParams(
-            max_total_tokens=self._frontend.model_config.max_model_len,
-            add_special_tokens=kind != "chat",
-            max_total_tokens_param="max_model_len",
-        )
-        if kind == "token_ids":
-            return (
-                await renderer.render_cmpl_async([{"prompt_token_ids": list(request.token_ids.ids)}], limits)
-            )[0]
-        if kind is None:
-            raise ValueError("the request has no prompt: set text, chat or token_ids")
-        if renderer.tokenizer is None:
-            raise ValueError("this model is served without a tokenizer: send token_ids")
-        if kind == "text":
-            return (await renderer.render_cmpl_async([{"prompt": request.text}], limits))[0]
-        messages = [{"role": message.role, "content": message.content} for message in request.chat.messages]
-        if not messages or any(
-            message["role"] not in ("system", "user", "assistant") for message in messages
-        ):
-            raise ValueError("a chat needs messages, each with the role system, user or assistant")
-        template = ChatParams(chat_template_kwargs={"add_generation_prompt": True})
-        return (await renderer.render_chat_async([messages], template, limits))[1][0]
+    def _read_resume(self, request: pb.GenerateRequest) -> tuple[Resumable | None, Tokens]:
+        """Takes it out of the request. Only an answer of one choice is resumable."""
+        if not self._cluster.key:
+            raise UnavailableError("the cluster is starting")
+        token, token_ids = request.resume.token, list(request.resume.token_ids)
+        is_resumed, has_one_choice = request.HasField("resume"), request.sampling.n <= 1
+        request.ClearField("resume")
+        tokens = Tokens(self._cluster.key, caller.get().tenant, request.SerializeToString(deterministic=True))
+        if not is_resumed:
+            return Resumable() if has_one_choice else None, tokens
+        if not has_one_choice:
+            raise ValueError("an answer with n above 1 cannot be resumed")
+        return Resumable(tokens.read(token), token_ids), tokens
 
 
-def _responses(output: RequestOutput, usage: pb.Usage) -> list[pb.GenerateResponse]:
-    (choice,) = output.outputs
-    if choice.finish_reason in ("abort", "error"):
-        raise RuntimeError("the engine could not finish the request")
-    responses = [pb.GenerateResponse()]
-    if choice.logprobs is None:
-        responses[0].token_ids.extend(choice.token_ids)
-    entries = 0
-    for token, row in zip(choice.token_ids, choice.logprobs or (), strict=False):
-        if entries >= MAX_MESSAGE_ENTRIES:
-            responses.append(pb.GenerateResponse())
-            entries = 0
-        entries += len(row)
-        responses[-1].token_ids.append(token)
-        responses[-1].logprobs.add(
-            logprob=row[token].logprob, top={i: entry.logprob for i, entry in row.items()}
-        )
-    last = responses[-1]
-    last.text = choice.text
-    if output.finished:
-        last.finish_reason = (
-            pb.FINISH_REASON_LENGTH if choice.finish_reason == "length" else pb.FINISH_REASON_STOP
-        )
-        last.usage.CopyFrom(usage)
-    return responses
+async def _abort(context: Context, error: Exception) -> NoReturn:
+    if isinstance(error, RefusalError) and error.retry_after_s:
+        context.set_trailing_metadata([(RETRY_TRAILER, str(error.retry_after_s * 1000))])
+    elif isinstance(error, UnavailableError) and error.final:
+        context.set_trailing_metadata([(RETRY_TRAILER, "-1")])
+    reply = create_error_response(error).error
+    if reply.code not in _CODES:
+        logger.error("A call failed:\n%s", describe(error))
+    await context.abort(_CODES.get(reply.code, grpc.StatusCode.INTERNAL), reply.message[:MAX_DETAIL_CHARS])

@@ -1,61 +1,61 @@
-"""The HTTP API: vLLM's own OpenAI serving layer on the cluster, with metrics and health."""
+"""The HTTP API: vLLM's own routes on the cluster, with metrics and health."""
 
 from argparse import Namespace
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-from starlette.datastructures import Headers
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette import exceptions
+from vllm.entrypoints.anthropic import api_router as messages
+from vllm.entrypoints.openai.chat_completion import api_router as chat
 from vllm.entrypoints.openai.completion import api_router as completions
-from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.entrypoints.openai.models import api_router as models
-from vllm.entrypoints.openai.models.protocol import BaseModelPath
-from vllm.entrypoints.openai.models.serving import OpenAIServingModels
-from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.entrypoints.openai.responses import api_router as responses
 from vllm.entrypoints.serve.exception_handling.register import init_exception_handler
-from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.entrypoints.serve.middleware.x_request_id import XRequestIdMiddleware
+from vllm.entrypoints.serve.tokenize import api_router as tokenize
 
-from baton.client import MAX_MESSAGE_BYTES
-from router.cluster import Cluster, tenant
-from router.errors import QueueFullError, UnavailableError
+from engine import limits
+from router.cluster import Cluster
+from router.errors import RefusalError, UnavailableError
+from router.http_exchange import ExchangeMiddleware, error_reply
 from router.metrics import ClusterCollector
-
-TENANT_HEADER = "x-baton-tenant"
 
 
 def build_app(cluster: Cluster) -> FastAPI:
-    frontend, name = cluster.frontend, cluster.frontend.model_config.served_model_name
-    app = FastAPI(openapi_url=None)
-    app.state.engine_client = frontend
-    app.state.args = Namespace(log_error_stack=False)
-    app.state.openai_serving_models = OpenAIServingModels(frontend, [BaseModelPath(name, name)])
-    app.state.openai_serving_completion = _Completions(
-        frontend,
-        app.state.openai_serving_models,
-        online_renderer=OnlineRenderer(frontend.model_config, frontend.renderer, request_logger=None),
-        request_logger=None,
-    )
-    completions.attach_router(app)
-    models.attach_router(app)
+    app, serving = FastAPI(openapi_url=None), cluster.serving
+    state = app.state
+    state.engine_client, state.server, state.args = cluster.frontend, None, Namespace(log_error_stack=False)
+    state.openai_serving_models, state.serving_tokenization = serving.models, serving.tokenization
+    state.openai_serving_completion = serving.completions
+    has_chat = cluster.frontend.renderer.tokenizer is not None
+    state.openai_serving_chat = serving.chat if has_chat else None
+    state.openai_serving_responses = serving.responses if has_chat else None
+    state.anthropic_serving_messages = serving.messages if has_chat else None
+    state.openai_serving_chat_batch = None
+    for module in (chat, completions, responses, messages, models, tokenize):
+        app.include_router(module.router, dependencies=[Depends(_check_nesting)])
     init_exception_handler(app)
-    app.add_middleware(_TenantMiddleware)
-    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_MESSAGE_BYTES)
-    registry = CollectorRegistry()
-    registry.register(ClusterCollector(cluster))
+    app.add_exception_handler(exceptions.HTTPException, app.exception_handlers[HTTPException])  # 404 and 405
+    app.add_middleware(ExchangeMiddleware)
+    app.add_middleware(XRequestIdMiddleware)
+    state.metrics = CollectorRegistry()
+    state.metrics.register(ClusterCollector(cluster))
 
-    @app.exception_handler(QueueFullError)
-    async def refuse(request: Request, error: QueueFullError) -> Response:
-        body = create_error_response(error).model_dump()
-        return JSONResponse(body, error.http_status, {"retry-after": str(error.retry_after_s)})
+    @app.exception_handler(RefusalError)
+    async def refuse(request: Request, error: RefusalError) -> Response:
+        return error_reply(error)
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(state.metrics), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/health/live")
+    async def live() -> Response:
+        return Response()
 
     @app.get("/health")
-    async def health() -> Response:
+    @app.get("/health/ready")
+    async def ready() -> Response:
         if problem := cluster.problem:
             raise UnavailableError(problem)
         return Response()
@@ -63,18 +63,7 @@ def build_app(cluster: Cluster) -> FastAPI:
     return app
 
 
-class _Completions(OpenAIServingCompletion):
-    async def render_completion_request(self, request: object) -> object:
-        prompts = await super().render_completion_request(request)
-        for prompt in prompts if isinstance(prompts, list) else ():
-            self.engine_client.check_prompt(prompt)
-        return prompts
-
-
-class _TenantMiddleware:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        tenant.set(Headers(scope=scope).get(TENANT_HEADER, ""))
-        await self._app(scope, receive, send)
+async def _check_nesting(request: Request) -> None:
+    body = await request.body()
+    if body.count(b"[") + body.count(b"{") > limits.MAX_NESTING:
+        limits.check_nesting("the body", await request.json())

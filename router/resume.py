@@ -21,6 +21,7 @@ class Claim(msgspec.Struct, array_like=True):
     decoder: str
     ticket: str
     issued_s: float
+    cached_tokens: int
 
     @property
     def is_admitted(self) -> bool:
@@ -35,8 +36,8 @@ class Resumable:
     token_ids: list[int] = field(default_factory=list)
     stream: Stream | None = None
     seed: int = 0
-    # The text of `token_ids`, as far as it could have been sent.
-    text: str = ""
+    # The text that went with each of `token_ids`.
+    texts: list[str] = field(default_factory=list)
 
 
 # Set by a front door whose clients can resume, since vLLM's request path has no such field.
@@ -44,11 +45,11 @@ resumable = ContextVar[Resumable | None]("resumable", default=None)
 
 
 class Tokens:
-    """For one request. Its bytes are signed too, so that a token continues no other."""
+    """For one request. Its tenant and its bytes are signed too, so that a token continues no other."""
 
-    def __init__(self, key: bytes, request: bytes) -> None:
-        self._key = hmac.digest(key, request, hashlib.sha256)
-        self._issued = Claim(0, "", "", 0)
+    def __init__(self, key: bytes, tenant: str, request: bytes) -> None:
+        self._key = hmac.digest(hmac.digest(key, tenant.encode(), hashlib.sha256), request, hashlib.sha256)
+        self._issued = Claim(0, "", "", 0, 0)
 
     def read(self, token: bytes) -> Claim:
         signature, body = token[:_SIGNATURE_BYTES], token[_SIGNATURE_BYTES:]
@@ -56,13 +57,13 @@ class Tokens:
             raise ValueError("the resume token is of another request or another cluster")
         return msgspec.msgpack.decode(body, type=Claim)
 
-    def news(self, call: Resumable) -> bytes:
+    def news(self, call: Resumable, cached_tokens: int) -> bytes:
         """A token, or nothing while the last one holds."""
         stream, last, now_s = call.stream, self._issued, time.time()
         assert stream
         if stream.ticket == last.ticket and now_s - last.issued_s < RENEW_S:
             return b""
-        self._issued = Claim(call.seed, stream.decoder, stream.ticket, now_s)
+        self._issued = Claim(call.seed, stream.decoder, stream.ticket, now_s, cached_tokens)
         body = msgspec.msgpack.encode(self._issued)
         return self._sign(body) + body
 

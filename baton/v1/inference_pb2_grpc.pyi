@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceServiceStub:
-    """Generates text."""
+    """Generates text. A field means what its namesake means in OpenAI's API, as vLLM serves it."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -37,27 +37,41 @@ class InferenceServiceStub:
     """Streams one answer. Closing the call, or passing its deadline, cancels the request everywhere.
 
     INVALID_ARGUMENT: the request can never be served; the message names the cause.
-    RESOURCE_EXHAUSTED: the queue is full; the trailer grpc-retry-pushback-ms says when to retry.
+    NOT_FOUND: there is no such model.
+    UNAUTHENTICATED, PERMISSION_DENIED: the key is missing or unknown, or does not allow this.
+    RESOURCE_EXHAUSTED: the queue is full or a quota is spent; the trailer grpc-retry-pushback-ms says
+    when to retry.
     UNAVAILABLE: the router is lost or stopping, or a pool has no live worker. An answer that has begun
     can be resumed, unless grpc-retry-pushback-ms is negative.
     """
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
+    """Gives the token ids that Generate would start from."""
+    ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
+    """Lists the names of the served model."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
-    """Generates text."""
+    """Generates text. A field means what its namesake means in OpenAI's API, as vLLM serves it."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams one answer. Closing the call, or passing its deadline, cancels the request everywhere.
 
     INVALID_ARGUMENT: the request can never be served; the message names the cause.
-    RESOURCE_EXHAUSTED: the queue is full; the trailer grpc-retry-pushback-ms says when to retry.
+    NOT_FOUND: there is no such model.
+    UNAUTHENTICATED, PERMISSION_DENIED: the key is missing or unknown, or does not allow this.
+    RESOURCE_EXHAUSTED: the queue is full or a quota is spent; the trailer grpc-retry-pushback-ms says
+    when to retry.
     UNAVAILABLE: the router is lost or stopping, or a pool has no live worker. An answer that has begun
     can be resumed, unless grpc-retry-pushback-ms is negative.
     """
+    Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
+    """Gives the token ids that Generate would start from."""
+    ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
+    """Lists the names of the served model."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Generates text."""
+    """Generates text. A field means what its namesake means in OpenAI's API, as vLLM serves it."""
 
     @_abc_1.abstractmethod
     def Generate(
@@ -68,9 +82,28 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         """Streams one answer. Closing the call, or passing its deadline, cancels the request everywhere.
 
         INVALID_ARGUMENT: the request can never be served; the message names the cause.
-        RESOURCE_EXHAUSTED: the queue is full; the trailer grpc-retry-pushback-ms says when to retry.
+        NOT_FOUND: there is no such model.
+        UNAUTHENTICATED, PERMISSION_DENIED: the key is missing or unknown, or does not allow this.
+        RESOURCE_EXHAUSTED: the queue is full or a quota is spent; the trailer grpc-retry-pushback-ms says
+        when to retry.
         UNAVAILABLE: the router is lost or stopping, or a pool has no live worker. An answer that has begun
         can be resumed, unless grpc-retry-pushback-ms is negative.
         """
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _inference_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]:
+        """Gives the token ids that Generate would start from."""
+
+    @_abc_1.abstractmethod
+    def ListModels(
+        self,
+        request: _inference_pb2.ListModelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ListModelsResponse, _abc.Awaitable[_inference_pb2.ListModelsResponse]]:
+        """Lists the names of the served model."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -9,7 +9,7 @@ from baton.client import MAX_MESSAGE_BYTES, RETRY_TRAILER
 from baton.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 
 
-class StubRouter:
+class StubRouter(inference_pb2_grpc.InferenceServiceServicer):
     """Echoes token ids, and answers other prompts with "Hello". Some texts make it misbehave."""
 
     def __init__(self):
@@ -39,10 +39,16 @@ class StubRouter:
             yield inference_pb2.GenerateResponse(text="!", token_ids=[8, 9], resume_token=b"second")
             context.set_trailing_metadata([(RETRY_TRAILER, "-1")] * (request.text == "give up"))
             context.abort(grpc.StatusCode.UNAVAILABLE, "this router is stopping")
+        if request.chat.tools:
+            yield inference_pb2.GenerateResponse(reasoning="Hm.")
+            yield inference_pb2.GenerateResponse(tool_calls=[{"id": "c", "name": "f", "arguments": "{"}])
+            yield inference_pb2.GenerateResponse(tool_calls=[{"arguments": "}"}])
         yield inference_pb2.GenerateResponse(text="Hel", token_ids=request.token_ids.ids)
         if request.text == "hang":
             self.call_ended.wait()
-        yield inference_pb2.GenerateResponse(text="lo", finish_reason=inference_pb2.FINISH_REASON_STOP)
+        yield inference_pb2.GenerateResponse(
+            text="lo", finish_reason=inference_pb2.FINISH_REASON_STOP, usage={}
+        )
 
     def Status(self, request, context):
         worker = admin_pb2.WorkerStatus(id="decode-0", role="decode", state="ready", pid=7, total_blocks=9)

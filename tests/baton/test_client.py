@@ -4,10 +4,12 @@ import re
 import grpc
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from baton import AsyncClient, BatonError, Client
-from baton.client import Options
-from baton.v1.inference_pb2 import Resume, Sampling
+from baton.requests import Options
+from baton.v1.inference_pb2 import Chat, Resume, Sampling
+from deploy.cli import app
 from tests.baton.stub_router import StubRouter
 
 
@@ -36,7 +38,8 @@ def test_sends_zeros_and_leaves_out_none(router, client):
 
 
 def test_the_typed_options_match_the_proto():
-    assert set(Options.__annotations__) == {"priority", "tenant", *Sampling.DESCRIPTOR.fields_by_name}
+    fields = {*Sampling.DESCRIPTOR.fields_by_name, *Chat.DESCRIPTOR.fields_by_name} - {"messages"}
+    assert set(Options.__annotations__) == {"priority", "tenant", "model", "cache_salt", *fields}
 
 
 def test_a_million_token_ids_go_both_ways(client):
@@ -53,7 +56,11 @@ def test_a_million_token_ids_go_both_ways(client):
         (None, {}, "not NoneType"),
         ({1, 2}, {}, "not set"),
         ([{"role": "user"}], {}, "'role' and 'content'"),
-        ("hi", {"max_token": 1}, "unknown sampling option 'max_token'"),
+        ("hi", {"max_token": 1}, "unknown option 'max_token'"),
+        ("hi", {"tools": []}, "tools needs a prompt of chat messages"),
+        ([{"role": "user", "content": "hi"}], {"reasoning_effort": "hard"}, "one of none, low, high, max"),
+        ([{"role": "user", "content": "hi"}], {"tools": ["f"]}, "tools cannot be ['f']"),
+        ("hi", {"structured_outputs": {"regex": "a", "json": {}}}, "exactly one key"),
         ("hi", {"max_tokens": -1}, "max_tokens cannot be -1"),
         ("hi", {"temperature": "hot"}, "temperature cannot be 'hot'"),
     ],
@@ -85,7 +92,7 @@ def test_an_answer_that_is_cut_off_goes_on_through_the_next_router(router):
     with StubRouter() as other, Client([router.address, other.address]) as client:
         assert "".join(response.text for response in client.generate("cut", seed=3)) == "手!Hello"
         (resumed,) = other.requests
-        assert resumed.resume == Resume(token=b"second", token_ids=[7, 8, 9], text_chars=2)
+        assert resumed.resume == Resume(token=b"second", token_ids=[7, 8, 9])
         resumed.ClearField("resume")
         assert [resumed] == router.requests
 
@@ -130,3 +137,12 @@ async def test_leaving_the_async_loop_cancels(router):
         async for _ in client.generate("hang"):
             break
         assert await asyncio.to_thread(router.call_ended.wait, 5)
+
+
+def test_the_command_line_prints_reasoning_apart_and_calls_last(router):
+    options = ["--think", "max", "--system", "Be brief.", "--tools", '[{"name": "f"}]', "--schema", "{}"]
+    result = CliRunner().invoke(app, ["generate", "hi", *options, "--address", router.address])
+    assert (result.stderr, result.stdout) == ("Hm.\n", "Hello\nf({})\n")
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}]
+    chat = Chat(messages=messages, tools=[{"name": "f"}], reasoning_effort="REASONING_EFFORT_MAX")
+    assert (router.requests[0].chat, router.requests[0].sampling.structured_outputs.json) == (chat, "{}")

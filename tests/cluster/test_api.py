@@ -5,11 +5,12 @@ import subprocess
 
 import grpc
 import pytest
+from differential import FUNCTION
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from running import BATON, prompt
 
-from baton import BatonError
+from baton import BatonError, collect
 from baton.v1 import inference_pb2, inference_pb2_grpc
 
 TEXT = "A baton passes from hand to hand, 手から手へ."
@@ -58,14 +59,32 @@ def test_text_gives_the_plain_answer_through_grpc_and_http(cluster, plain, sampl
     assert "".join(event["choices"][0]["text"] for event in streamed) == choice.text
 
 
-def test_chat_is_encoded_as_v4_expects(cluster, plain):
+def test_a_chat_gets_the_plain_answer_as_its_reasoning(cluster, plain):
     from vllm import SamplingParams
 
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": TEXT}]
     (expected,) = plain.llm.chat(messages, SamplingParams(max_tokens=8, seed=1), use_tqdm=False)
-    responses = list(cluster.client.generate(messages, max_tokens=8, seed=1))
-    assert responses[-1].usage.prompt_tokens == len(expected.prompt_token_ids)
-    assert "".join(response.text for response in responses) == expected.outputs[0].text
+    (choice,) = collect(cluster.client.generate(messages, max_tokens=8, seed=1))
+    body = {"messages": messages, "max_tokens": 8, "seed": 1}
+    message = cluster.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+    assert choice.usage.prompt_tokens == len(expected.prompt_token_ids)
+    assert choice.reasoning == message["reasoning"] == expected.outputs[0].text.rstrip()
+
+
+def test_a_forced_call_follows_the_reasoning_and_fits_its_schema(cluster):
+    options = {
+        "tools": [FUNCTION],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "max_tokens": 300,
+    }
+    chat = [{"role": "user", "content": TEXT}]
+    (choice,) = collect(
+        cluster.client.generate(chat, thinking_token_budget=3, reasoning_effort="low", seed=1, **options)
+    )
+    (call,) = choice.tool_calls
+    assert (call.name, json.loads(call.arguments).keys()) == ("weather", {"city", "sunny"})
+    assert (choice.finish_reason, choice.usage.reasoning_tokens) == ("tool_calls", 3)
 
 
 def test_the_end_of_sequence_token_ends_an_answer(cluster):
@@ -77,7 +96,7 @@ def test_the_end_of_sequence_token_ends_an_answer(cluster):
         assert reply["choices"][0]["finish_reason"] == "stop"
 
 
-def test_choices_and_logprobs_over_http(cluster, plain):
+def test_choices_and_logprobs(cluster, plain):
     tokens, sampling = prompt(70), {"max_tokens": 5, "seed": 11, "n": 3, "logprobs": 2, "prompt_logprobs": 1}
     (expected,) = plain.outputs([{"prompt_token_ids": tokens}], [sampling])
     reply = complete(cluster, prompt=tokens, return_token_ids=True, **sampling).json()
@@ -90,6 +109,11 @@ def test_choices_and_logprobs_over_http(cluster, plain):
             == expected.prompt_logprobs[-1][tokens[-1]].logprob
         )
     assert reply["usage"]["completion_tokens"] == 15
+
+    choices = collect(cluster.client.generate(tokens, **sampling))
+    assert [choice.token_ids for choice in choices] == [choice["token_ids"] for choice in reply["choices"]]
+    rows = zip(tokens[1:], expected.prompt_logprobs[1:], strict=True)
+    assert [row.logprob for row in choices[0].prompt_logprobs] == [row[token].logprob for token, row in rows]
 
 
 def test_a_grammar_continues_across_the_hand_off(cluster, plain):
@@ -157,11 +181,6 @@ def test_what_only_a_raw_stub_can_send(cluster, fields, cause):
             inference_pb2_grpc.InferenceServiceStub(channel).Generate(inference_pb2.GenerateRequest(**fields))
         )
     assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT and cause in refusal.value.details()
-
-
-def test_a_client_cannot_steer_a_transfer(cluster):
-    reply = complete(cluster, prompt=TEXT, kv_transfer_params={"remote_host": "127.0.0.1", "remote_port": 1})
-    assert reply.status_code == 400 and "kv_transfer_params" in reply.text
 
 
 def test_tenants_share_no_cache(cluster):

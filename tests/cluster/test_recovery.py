@@ -218,13 +218,13 @@ def test_a_stop_string_is_found_across_the_cut(cluster, plain):
     assert len(expected.token_ids) == cut + 2
 
     request = inference_pb2.GenerateRequest(text="Once", sampling=sampling)
-    call, first, resume = cut_off(cluster, request, 1)
+    call, _, resume = cut_off(cluster, request, 1)
     call.cancel()
     del resume.token_ids[:]
     resume.token_ids.extend(ids[:cut])
-    resume.text_chars = len(first[0].text)
+    had = decode(ids[:cut], skip_special_tokens=True)[: 1 - len(sampling["stop"][0])]
     rest = resume_at(routers(cluster)[1], request, resume)
-    assert first[0].text + "".join(response.text for response in rest) == expected.text
+    assert had + "".join(response.text for response in rest) == expected.text
     assert [token for response in rest for token in response.token_ids] == list(ids[cut : cut + 2])
     assert rest[-1].usage.completion_tokens == cut + 2
 
