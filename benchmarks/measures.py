@@ -26,6 +26,7 @@ class Trace:
     request: Request
     sent_s: float = field(default_factory=time.perf_counter)
     tokens_s: list[float] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)  # as the decoder knows them
     decoder_s: float | None = None  # when the first token that the decoder computed arrived
     error: str | None = None
 

@@ -37,6 +37,12 @@ class Profile:
     overload: tuple[int, int, int]  # requests, prompt tokens, output tokens
     mixed: tuple[int, int, int]  # prompt tokens, shortest output, longest output
     failover: tuple[int, int]  # requests, prompt tokens
+    shared: tuple[int, int, int]  # prompt tokens, those of them that all prompts share, output tokens
+    clients: tuple[int, ...]  # how many send such prompts at once
+    limits_s: tuple[float, float]  # on the p90 of the second token, and on the worst gap after it
+    conversation: tuple[
+        int, int, int
+    ]  # tokens of the first prompt, of each answer and of each later question
     warm_batch: tuple[int, int]  # requests, and enough output tokens for them to decode together
     retention_interval: int = 256
     decoders: int = 1  # Baton's
@@ -81,6 +87,10 @@ CPU = Profile(
     overload=(10, 40, 120),
     mixed=(100, 20, 80),
     failover=(3, 300),
+    shared=(860, 774, 20),
+    clients=(2, 4),
+    limits_s=(20, 10),
+    conversation=(300, 230, 20),
     warm_batch=(3, 20),
 )
 
@@ -120,6 +130,10 @@ GPU = Profile(
     overload=(60, 8_000, 2_000),
     mixed=(2_000, 250, 2_000),
     failover=(16, 32_000),
+    shared=(32_000, 28_800, 1_000),
+    clients=(12, 24, 40, 56),
+    limits_s=(5, 1),
+    conversation=(32_000, 1_000, 200),
     warm_batch=(36, 100),
 )
 

@@ -16,6 +16,7 @@ from workloads import Workloads
 MB_MOVED = "moved, MB"
 RETRACTIONS = "retractions or preemptions"
 RECOMPUTED = "recomputed tokens"
+CACHED = "prompt tokens not computed"
 FAILED_MOVES = "damaged or failed moves"
 
 
@@ -58,7 +59,7 @@ class System(ABC):
 
     @abstractmethod
     def costs(self, growth: Counter[str], traces: Sequence[Trace]) -> Figures:
-        """Turns the growth of its counters during `traces` into the four figures named above."""
+        """Turns the growth of its counters during `traces` into the figures named above."""
 
     async def warm_up_extras(self, workloads: Workloads) -> None:  # noqa: B027
         """Runs the shapes that only this system computes."""

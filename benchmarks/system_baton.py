@@ -18,7 +18,7 @@ from baton.v1.admin_pb2 import WorkerStatus
 from measures import Figures, Trace
 from processes import Process, script
 from profiles import Profile
-from system import FAILED_MOVES, MB_MOVED, RECOMPUTED, RETRACTIONS, Rig, System, read_counters
+from system import CACHED, FAILED_MOVES, MB_MOVED, RECOMPUTED, RETRACTIONS, Rig, System, read_counters
 
 _READY = re.compile(r"^ready grpc=(\S+) http=(\S+)\n", re.MULTILINE)
 _LOG_FOLDER = re.compile(r"logs are in (.+)")
@@ -26,6 +26,7 @@ _BYTES = "baton_transfer_bytes_total"
 _COUNTS = {
     RETRACTIONS: "baton_retractions_total",
     RECOMPUTED: "baton_recomputed_tokens_total",
+    CACHED: "baton_cached_tokens_total",
     FAILED_MOVES: "baton_damaged_moves_total",
 }
 
@@ -90,6 +91,7 @@ class Baton(System):
         async with aclosing(stream):
             async for response in stream:
                 trace.add(len(response.token_ids), time.perf_counter())
+                trace.token_ids += response.token_ids
                 if trace.decoder_s is None and len(trace.tokens_s) > 1:
                     trace.decoder_s = trace.tokens_s[1]
                 if trace.should_close:

@@ -16,7 +16,7 @@ from baton.config import Role
 from measures import Figures, Trace, estimate_lost_tokens
 from processes import LOOPBACK, Process, free_port, script
 from profiles import Profile
-from system import FAILED_MOVES, MB_MOVED, RECOMPUTED, RETRACTIONS, Rig, System, read_counters
+from system import CACHED, FAILED_MOVES, MB_MOVED, RECOMPUTED, RETRACTIONS, Rig, System, read_counters
 from workloads import Workloads
 
 _PREEMPTIONS = "vllm:num_preemptions_total"
@@ -161,7 +161,8 @@ class Stock(System):
         async with self._decode.generate(body) as response:
             async for line in response.content:
                 now_s = time.perf_counter()
-                tokens = _count_tokens(line)
+                trace.token_ids += (new := _token_ids(line))
+                tokens = len(new)
                 if tokens and trace.decoder_s is None:
                     trace.decoder_s = now_s
                     tokens -= 1  # The decoder samples the first position again.
@@ -177,7 +178,10 @@ class Stock(System):
             await response.read()
 
     async def counters(self) -> Counter[str]:
-        return await read_counters(self.rig.http, self._decode.address, _COUNTERS)
+        counters = await read_counters(self.rig.http, self._decode.address, _COUNTERS)
+        prefill = await read_counters(self.rig.http, self._prefill.address, [_CACHED_TOKENS])
+        counters[CACHED] = prefill[_CACHED_TOKENS]
+        return counters
 
     def costs(self, growth: Counter[str], traces: Sequence[Trace]) -> Figures:
         # vLLM counts the prompt tokens of a request's first pass, and nothing of what follows a preemption.
@@ -187,6 +191,7 @@ class Stock(System):
         return {
             RETRACTIONS: growth[_PREEMPTIONS],
             f"{RECOMPUTED}, estimated": first_pass + lost,
+            CACHED: growth[CACHED],
             FAILED_MOVES: growth[_NIXL_FAILURES],
             MB_MOVED: (growth[_NIXL_BYTES] + growth[_RELOADED_BYTES]) / 1e6,
         }
@@ -197,10 +202,10 @@ class Stock(System):
         return {"token_ids": prompt, "sampling_params": sampling, "cache_salt": self.name, **fields}
 
 
-def _count_tokens(line: bytes) -> int:
+def _token_ids(line: bytes) -> list[int]:
     if not line.startswith(b"data: {"):
-        return 0
+        return []
     event = msgspec.json.decode(line[6:])
     if "error" in event:
         raise RuntimeError(f"the decoder failed the stream: {event['error']}")
-    return sum(len(choice.get("token_ids") or ()) for choice in event["choices"])
+    return [token for choice in event["choices"] for token in choice.get("token_ids") or ()]

@@ -48,6 +48,10 @@ class Workloads:
         output_tokens = self.profile.engine["max_model_len"] - prompt_tokens
         return [self.request(prompt_tokens, output_tokens) for _ in range(count)]
 
+    def after(self, prefix: list[int], prompt_tokens: int, output_tokens: int) -> Request:
+        """`prompt_tokens` are added to the prefix."""
+        return Request(prefix + self.request(prompt_tokens, 1).prompt, output_tokens, output_tokens)
+
     def batch(self, count: int) -> list[Request]:
         """Short prompts whose answers are long enough to overlap."""
         return [self.request(_BATCH_PROMPT, 2 * self.profile.warm_batch[1]) for _ in range(count)]

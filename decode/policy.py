@@ -97,12 +97,14 @@ class DecodePolicy:
             return 0
         return max(0, self._spare - len(self._seats))  # Leave each seat its next body block.
 
-    def admit(self, ticket: str, tokens: int, max_tokens: int) -> bool:
+    def admit(self, ticket: str, tokens: int, max_tokens: int, migrating: bool = False) -> bool:
         seat = Seat(ticket, tokens, max_tokens)
         if self._footprint.blocks(tokens) > self.room_blocks:
             return False
         self._seats[ticket] = self._stages[Stage.RESERVED][ticket] = seat
-        self.arrived(ticket, tokens)
+        self._charge(seat, self._need(seat))
+        if not migrating:
+            self._plan_checkpoints(seat, tokens)
         return True
 
     def arrived(self, ticket: str, tokens: int) -> None:
@@ -110,15 +112,14 @@ class DecodePolicy:
         seat = self._seats[ticket]
         seat.tokens = tokens
         self._charge(seat, self._need(seat))
-        if self._checkpoint_tokens:  # The first comes soon, for it saves the whole prompt.
-            size = self._footprint.block_tokens
-            seat.boundary = blocks_for(tokens + NOTICE_TOKENS // 2, size) * size
+        self._plan_checkpoints(seat, tokens + NOTICE_TOKENS // 2)
 
     def allocated(self, ticket: str, rows: Sequence[int]) -> None:
         """A loading seat has these body blocks. Those that another seat holds are charged once."""
         self._seats[ticket].rows = rows
         self._spare += sum(row in self._holders for row in rows)
         self._holders.update(rows)
+        self._order_checkpoint(self._seats[ticket])
 
     def advanced(self, ticket: str, tokens: int) -> None:
         if (seat := self._seats.get(ticket)) is None:  # It was evicted with a step in flight.
@@ -127,10 +128,7 @@ class DecodePolicy:
         if seat.stage is not Stage.RUNNING and seat.stage is not Stage.LEAVING:
             self._enter(seat, Stage.RUNNING)
         self._charge(seat, self._need(seat))
-        if seat.tokens + NOTICE_TOKENS > seat.boundary:
-            if seat.boundary + AHEAD_TOKENS < seat.max_tokens:
-                self._due.append((ticket, int(seat.boundary)))
-            seat.boundary += self._checkpoint_tokens
+        self._order_checkpoint(seat)
 
     def saved(self, ticket: str) -> None:
         seat = self._seats[ticket]
@@ -181,6 +179,16 @@ class DecodePolicy:
             self._enter(seat, Stage.REVOKED)
             decisions.revoke.append(seat.ticket)
         return decisions
+
+    def _plan_checkpoints(self, seat: Seat, earliest: int) -> None:
+        if self._checkpoint_tokens:  # The first comes soon, for it saves the whole prompt.
+            seat.boundary = blocks_for(earliest, size := self._footprint.block_tokens) * size
+
+    def _order_checkpoint(self, seat: Seat) -> None:
+        if seat.tokens + NOTICE_TOKENS > seat.boundary:
+            if seat.boundary < seat.max_tokens:  # The last is of use too: the next turn starts from it.
+                self._due.append((seat.ticket, int(seat.boundary)))
+            seat.boundary += self._checkpoint_tokens
 
     def _need(self, seat: Seat) -> int:
         return self._footprint.blocks(min(seat.tokens + AHEAD_TOKENS, seat.max_tokens))

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from baton.config import Config
 from baton.v1 import worker_pb2 as pb
+from decode.arrivals import Arrivals
 from decode.checkpoints import Checkpoints
 from decode.migration import emigrate
 from decode.orphans import Orphans
@@ -29,12 +30,11 @@ class DecodeWorker(Worker):
         self._policy = DecodePolicy(
             info.total_blocks, info.max_requests, self.footprint, config.max_stall_s, config.checkpoint_tokens
         )
-        # Body blocks are shared by Baton's names. vLLM's would cost a hash for every four tokens.
-        self.engine.core.request_block_hasher = None
-        self._checkpoints, self._orphans = Checkpoints(self), Orphans()
+        self._checkpoints, self._orphans, self._arrivals = Checkpoints(self), Orphans(), Arrivals()
 
     def admit(self, job: Job) -> bool:
-        return self._policy.admit(job.ticket, job.start.tokens, job.start.max_tokens)
+        start = job.start
+        return self._policy.admit(job.ticket, start.tokens, start.max_tokens, bool(start.predecessor))
 
     async def serve(self, job: Job, resident: Resident) -> None:
         start = job.start
@@ -80,8 +80,8 @@ class DecodeWorker(Worker):
         self._orphans.adopt(command.ticket, self.jobs.get(command.ticket), known, session)
 
     @asynccontextmanager
-    async def pin(self, ticket: str, known_tokens: int) -> AsyncIterator[Source]:
-        if not (job := self.jobs.get(ticket)) or not job.resident:
+    async def pin(self, snapshot: str, known_tokens: int) -> AsyncIterator[Source]:
+        if not (job := self.jobs.get(snapshot)) or not job.resident:
             raise MoveError("the stream is not here")
         async with emigrate(job.resident, self.ranks, known_tokens) as source:
             yield source
@@ -94,21 +94,21 @@ class DecodeWorker(Worker):
         self._decide()
 
     def load(self) -> pb.Load:
-        return pb.Load(
-            room_blocks=self._policy.room_blocks,
-            retracted=self._policy.retracted,
-            stores=filter(None, (self.store, self.backup_store)),
-        )
+        return pb.Load(room_blocks=self._policy.room_blocks, retracted=self._policy.retracted)
 
     async def _load(
         self, job: Job, resident: Resident, address: str, position: int, predecessor: str = ""
     ) -> None:
         """A predecessor is still decoding, so `position` is only how far it had come."""
         destination = PoolDestination(resident, self.counters)
-        self._policy.allocated(job.ticket, await destination.allocate(position, tail=not predecessor))
-        self._decide()
-        async with self.peers.read(address, predecessor or job.ticket, resident.request.num_tokens) as source:
-            await move(source, destination, self.ranks)
+        # A restore wants its own bytes, and has no time to wait.
+        names = resident.names(position) if self.engine.pool.is_caching and not job.has_stepped else []
+        async with self._arrivals.expect(names) as destination.on_body:
+            self._policy.allocated(job.ticket, await destination.allocate(position, tail=not predecessor))
+            self._decide()
+            snapshot, known_tokens = predecessor or job.ticket, resident.request.num_tokens
+            async with self.peers.read(address, snapshot, known_tokens) as source:
+                await move(source, destination, self.ranks)
 
     async def _save(self, job: Job, resident: Resident, stored: AsyncExitStack) -> str:
         """Move a pausing request to the store, which keeps it until `stored` closes."""

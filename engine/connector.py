@@ -1,10 +1,11 @@
 """Baton's vLLM connector: it opens each rank's pool to moves, and keeps vLLM from preempting.
 
 Moves do not ride on the engine's steps. They touch only blocks whose steps have ended, so they run
-beside the step loop, start at once and need no CUDA event. Hence the per-step hooks are empty.
+beside the step loop, start at once and need no CUDA event. Hence the ranks' hooks are empty.
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,7 @@ class BatonConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self.ranks: list[RankHandle] = []
         self.requests: dict[str, Request] = {}
+        self.on_schedule: Callable[[], None] = lambda: None
         self.computed_tokens = 0
         self.recomputed_tokens = 0
 
@@ -85,6 +87,7 @@ class BatonConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return True
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> base.KVConnectorMetadata:
+        self.on_schedule()
         for request_id, count in scheduler_output.num_scheduled_tokens.items():
             if request_id.startswith(PROBE):
                 continue

@@ -51,6 +51,8 @@ class Engine:
         self._chores: list[Chore] = []
         self._paused: set[Request] = set()
         self._prefill_only: set[Request] = set()
+        # Run when a step is scheduled, and before its windows are freed. Any thread may edit this.
+        self.pinners: set[Callable[[], None]] = set()
         self._stopping = False
         # Those that computed something.
         self.steps = 0
@@ -68,7 +70,7 @@ class Engine:
 
         self._inbox.put(chore)
 
-    async def until(self, attempt: Callable[[], T | None]) -> T:
+    def until(self, attempt: Callable[[], T | None]) -> asyncio.Future[T]:
         """Run `attempt` between steps until it returns a result. Once cancelled, it does not start."""
         future: asyncio.Future[T] = self._loop.create_future()
 
@@ -86,7 +88,7 @@ class Engine:
             return True
 
         self._inbox.put(chore)
-        return await future
+        return future
 
     def stop(self) -> None:
         self._stopping = True
@@ -147,7 +149,9 @@ class Engine:
         self.core = EngineCore(self.config, Executor.get_class(self.config), False, self._die)
         self.scheduler = self.core.scheduler
         self.connector: BatonConnector = self.scheduler.connector
-        self.connector.requests = self.scheduler.requests
+        self.connector.requests, self.connector.on_schedule = self.scheduler.requests, self._pin
+        # Blocks are shared by Baton's names. vLLM's would cost a hash for every four tokens.
+        self.core.request_block_hasher = None
         self.layout = self.connector.ranks[0].layout
         self.pool = Pool(self.scheduler.kv_cache_manager, self.layout)
         if self.scheduler.kv_cache_config.kv_tp_replicas != len(self.connector.ranks):
@@ -186,9 +190,14 @@ class Engine:
             or any(step.total_num_scheduled_tokens for _, step, _ in self.core.batch_queue or ())
         )
 
+    def _pin(self) -> None:
+        for pinner in self.pinners.copy():
+            pinner()
+
     def _step(self) -> tuple[StepOutputs, bool]:
         outputs, computed = self.core.step_fn()
         self.core.post_step(computed)
+        self._pin()
         for request in self._prefill_only:
             if request.status == RequestStatus.RUNNING:
                 # vLLM would keep a whole step's window blocks until it schedules the request again.

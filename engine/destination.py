@@ -1,10 +1,8 @@
 """An engine's pool as the destination of a request's move."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-
-from vllm.v1.request import RequestStatus
 
 from baton.v1.transfer_pb2 import Block, Cursor, Part
 from engine.resident import Resident
@@ -25,6 +23,8 @@ class PoolDestination:
         self._missing: dict[tuple[int, int], int] = {}
         self._body: list[Block] = []
         self._bytes = 0
+        # Hears of the body blocks that other requests can now share.
+        self.on_body: Callable[[list[bytes]], None] = lambda names: None
 
     async def allocate(self, position: int, tail: bool = True) -> list[int]:
         """Take the blocks of a snapshot at `position`, or only the body of one at least that far.
@@ -37,7 +37,10 @@ class PoolDestination:
             self._position = position
         else:
             position = len(self._names) * self._engine.layout.block_tokens
-        return await self._engine.until(partial(self._allocate, position, tail))
+        rows = await self._engine.until(partial(self._allocate, position, tail))
+        body = self._engine.layout.body_group
+        self.on_body([name for index, name in enumerate(self._names) if (body, index) not in self._missing])
+        return rows
 
     async def claim(self, part: Part) -> Mapping[int, int]:
         if part.HasField("cursor"):
@@ -55,20 +58,17 @@ class PoolDestination:
                     landed.row = row
         return rows
 
+    def landed(self) -> None:
+        body, self._body = self._body, []
+        if body:
+            self._engine.submit(partial(self._engine.pool.publish, body))
+            self.on_body([block.name for block in body])
+
     async def commit(self, cursor: Cursor) -> None:
         if self._missing or cursor.position != self._position:
             raise MoveError(f"the snapshot at {cursor.position} is not the whole one at {self._position}")
-        request = self._request
         await self._resident.replay_grammar()
-
-        def start() -> None:
-            if not self._prefill_only:  # There vLLM names the blocks itself, and allows no second name.
-                self._engine.pool.publish(self._body)
-            request.status, request.prefill_stats = RequestStatus.WAITING, None
-            request.num_computed_tokens = cursor.position
-            self._engine.run(request, self._prefill_only)
-
-        self._engine.submit(start)
+        self._engine.submit(partial(self._resident.run_from, cursor.position, self._prefill_only))
         self._counters["transfer_bytes"] += self._bytes
 
     async def _reach(self, cursor: Cursor) -> None:

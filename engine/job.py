@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import Any
 
 from baton.v1 import worker_pb2 as pb
 from engine.resident import Resident
@@ -27,8 +28,6 @@ class Job:
         await self.turn.wait()
         self.turn.clear()
 
-    def tell(
-        self, kind: pb.EventKind.ValueType, detail: str = "", checkpoint: pb.Checkpoint | None = None
-    ) -> None:
+    def tell(self, kind: pb.EventKind.ValueType, detail: str = "", **fields: Any) -> None:
         if self.session:
-            self.session.event(pb.Event(ticket=self.ticket, kind=kind, detail=detail, checkpoint=checkpoint))
+            self.session.event(pb.Event(ticket=self.ticket, kind=kind, detail=detail, **fields))

@@ -3,7 +3,7 @@
 import asyncio
 
 from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from baton.v1.transfer_pb2 import Block
 from engine.core import Engine
@@ -14,19 +14,20 @@ GRAMMAR_POLL_S = 0.002
 
 class Resident:
     def __init__(
-        self, engine: Engine, request: EngineCoreRequest, output_token_ids: list[int], fingerprint: bytes
+        self, engine: Engine, request: EngineCoreRequest, output_token_ids: list[int], model: bytes
     ) -> None:
         """Hashes the prompt, so call it off the event loop."""
         self.engine = engine
         self.request: Request = engine.core.preprocess_add_request(request)[0]
         if output_token_ids:
             self.request.append_output_token_ids(output_token_ids)
-            self.request.prefill_stats = None  # They would insist that a hit ends within the prompt.
-        self._names = BodyNames(fingerprint, request.cache_salt, engine.layout.block_tokens)
+        self._names = BodyNames(model, request.cache_salt, engine.layout.block_tokens)
         self.names(self.request.num_tokens)
         # Counts the times that its blocks were freed. Written on the engine's thread.
         self.departures = 0
         self.ended = False
+        # Where this engine last took it up.
+        self.origin = 0
         # Its body as last offered, and `departures` at that time. A restore shares only these very bytes.
         self.body: list[Block] = []
         self.body_departures: int | None = None
@@ -36,10 +37,15 @@ class Resident:
     def names(self, position: int) -> list[bytes]:
         return self._names.up_to(self.request.all_token_ids, position)
 
-    async def prefill(self) -> None:
-        """Compute its tokens, sample one more, and pause."""
-        await self.replay_grammar()
-        self.engine.submit(lambda: self.engine.run(self.request, prefill_only=True))
+    def run_from(self, position: int, prefill_only: bool) -> None:
+        """On the engine's thread, once it has the blocks of a snapshot at `position`."""
+        request, self.origin = self.request, position
+        request.status, request.num_computed_tokens = RequestStatus.WAITING, position
+        if request.num_output_tokens:  # Its first prefill has reported.
+            request.prefill_stats = None
+        else:
+            request.prefill_stats.set(request.num_prompt_tokens, position, 0)
+        self.engine.run(request, prefill_only)
 
     def pause(self, pauser: object) -> None:
         """Until every pauser has let it resume, or it leaves."""

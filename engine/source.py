@@ -23,7 +23,6 @@ class PoolSource:
         self._resident, self._ranks, self._known_tokens = resident, ranks, known_tokens
         self._engine, self._request = resident.engine, resident.request
         self._departures: int | None = None
-        self._first_seen: int | None = None
         # The body so far. It begins with the blocks whose checksums an earlier move has worked out.
         self._body: list[Block] = []
         self._offered = 0
@@ -72,13 +71,8 @@ class PoolSource:
             return None
         request = self._request
         position = settled(request)
-        if self._first_seen is None:
-            self._first_seen = position
         if self._engine.is_paused(request) and not request.num_in_flight_tokens:
             return self._part(position, tail=True)
-        # A prefix hit counts as computed at once, though another request's step may still be writing it.
-        if request.num_in_flight_tokens and position == self._first_seen:
-            return None
         position = self._within_reach(position)
         return self._part(position) if position // self._engine.layout.block_tokens > self._offered else None
 

@@ -6,7 +6,6 @@ a failed move) unwinds the same `finally` blocks, so each block and seat is give
 
 import asyncio
 import itertools
-import json
 import logging
 import os
 import sys
@@ -32,8 +31,10 @@ from engine.job import Job
 from engine.resident import Resident
 from engine.session import RouterSession
 from engine.watchdog import Watchdog
+from kvtransfer.catalog import Catalog
 from kvtransfer.errors import DamagedError, MoveError
 from kvtransfer.move import Source
+from kvtransfer.names import model_name
 from kvtransfer.peers import Peers
 from kvtransfer.place import PlaceService
 from kvtransfer.ranks import Ranks, RemoteRank
@@ -56,6 +57,7 @@ class Worker(WorkerServiceServicer, ABC):
         self._draining = False
         self.jobs: dict[str, Job] = {}
         self.counters = Counter[str]()
+        self.catalog = Catalog()
         self._sessions: dict[int, RouterSession] = {}
         self._session_indexes = itertools.count()
         self._thread = LoopThread("worker")
@@ -65,7 +67,7 @@ class Worker(WorkerServiceServicer, ABC):
         self.footprint = self.engine.layout.footprint(vllm_config.max_concurrent_batches)
         self._watchdog = Watchdog(self.engine, config.health.suspect_s)
         self.info = self._describe(worker_id, role, settings)
-        self._fingerprint = json.dumps(sorted(self.info.fingerprint.items())).encode()
+        self._model = model_name(self.info.fingerprint)
         self.address = self._thread.run(self._start(host))
 
     # For the supervisor. These block, and any thread may call them.
@@ -111,7 +113,7 @@ class Worker(WorkerServiceServicer, ABC):
         """An admitted job has ended."""
 
     @abstractmethod
-    def pin(self, ticket: str, known_tokens: int) -> AbstractAsyncContextManager[Source]:
+    def pin(self, snapshot: str, known_tokens: int) -> AbstractAsyncContextManager[Source]:
         """A snapshot, for a reader in another place."""
 
     @abstractmethod
@@ -128,6 +130,9 @@ class Worker(WorkerServiceServicer, ABC):
 
     def adopt(self, command: pb.Command, session: RouterSession) -> None:
         session.event(pb.Event(ticket=command.ticket, kind=pb.EVENT_KIND_REFUSED))
+
+    def keep(self, job: Job, position: int) -> None:
+        job.tell(pb.EVENT_KIND_PASSED, position=position)
 
     # The rest.
 
@@ -151,7 +156,10 @@ class Worker(WorkerServiceServicer, ABC):
                     self.abandon(job)
 
     def _obey(self, command: pb.Command, session: RouterSession) -> None:
-        if not command.HasField("start"):
+        if command.keep:
+            if job := self.jobs.get(command.ticket):
+                self.keep(job, command.keep)
+        elif not command.HasField("start"):
             if (job := self.jobs.get(command.ticket)) and job.session in (session, None):
                 job.final |= command.final
                 job.task.cancel()
@@ -180,7 +188,7 @@ class Worker(WorkerServiceServicer, ABC):
         if job.start.output_token_ids or job.start.source:  # The first prefill has reported them.
             request.sampling_params.prompt_logprobs = None
             request.sampling_params.prompt_logprob_token_ids = None
-        return Resident(self.engine, request, list(job.start.output_token_ids), self._fingerprint)
+        return Resident(self.engine, request, list(job.start.output_token_ids), self._model)
 
     def _ended(self, job: Job, task: asyncio.Task[None]) -> None:
         del self.jobs[job.ticket]
@@ -219,6 +227,7 @@ class Worker(WorkerServiceServicer, ABC):
         self.counters["recomputed_tokens"] = self.engine.connector.recomputed_tokens
         load = self.load()
         load.running, load.used_blocks = len(self.jobs), self.engine.pool.used_blocks
+        load.stores.extend(filter(None, (self.store, self.backup_store)))
         load.beat = self._watchdog.beats
         if self._watchdog.stalled_s:
             load.state = pb.WORKER_STATE_SUSPECT
@@ -265,6 +274,8 @@ class Worker(WorkerServiceServicer, ABC):
         )
         self._server, address = internal_server(host)
         add_WorkerServiceServicer_to_server(self, self._server)
-        add_PlaceServiceServicer_to_server(PlaceService(handles[0].region, self.pin), self._server)
+        add_PlaceServiceServicer_to_server(
+            PlaceService(handles[0].region, self.pin, self.catalog), self._server
+        )
         await self._server.start()
         return address

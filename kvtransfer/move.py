@@ -4,7 +4,8 @@
 2. The destination claims those that it lacks, and says where they go.
 3. The ranks copy them. What enters a pool is checked where it landed.
 4. After the last part, the source confirms that its pins held throughout.
-5. Only then does the destination commit. Before that, nothing may read its new blocks.
+5. Only then does the destination commit. Before that, only body blocks that have passed their
+   check may be read, by other requests.
 """
 
 import asyncio
@@ -36,6 +37,9 @@ class Destination(Protocol):
     async def claim(self, part: Part) -> Mapping[int, int]:
         """From position in the part to row here, for the blocks that are not here yet."""
 
+    def landed(self) -> None:
+        """All that it has claimed has been copied."""
+
     async def commit(self, cursor: Cursor) -> None: ...
 
 
@@ -54,6 +58,7 @@ async def move(source: Source, destination: Destination, ranks: Rank) -> None:
             except DamagedError:
                 await source.reject()
                 raise
+            destination.landed()
         if part.HasField("cursor"):
             await source.confirm()
             await destination.commit(part.cursor)

@@ -1,20 +1,22 @@
-"""Names of body blocks and checkpoints."""
+"""Names of body blocks, checkpoints and prefixes."""
 
 import hashlib
+import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from baton.v1.transfer_pb2 import Block
+from baton.v1.transfer_pb2 import Block, Part
 
 NAME_BYTES = 20
+_PREFIX = "prefix/"
 
 
 class BodyNames:
     """One request's chain: each name covers the model, the salt and every token up to the block's end."""
 
-    def __init__(self, fingerprint: bytes, salt: str | None, block_tokens: int) -> None:
+    def __init__(self, model: bytes, salt: str | None, block_tokens: int) -> None:
         self._block_tokens = block_tokens
-        self._root = _digest(_digest(fingerprint) + (salt or "").encode(errors="surrogatepass"))
+        self._root = _digest(model + (salt or "").encode(errors="surrogatepass"))
         self._names: list[bytes] = []
 
     def up_to(self, tokens: Sequence[int], position: int) -> list[bytes]:
@@ -26,6 +28,10 @@ class BodyNames:
         return self._names[: position // size]
 
 
+def model_name(fingerprint: Mapping[str, str]) -> bytes:
+    return _digest(json.dumps(sorted(fingerprint.items())).encode())
+
+
 def copy_name(block: Block) -> bytes:
     """Names these very bytes, among the copies of a body block."""
     return block.name + block.checksum.to_bytes(8, "little")
@@ -34,6 +40,20 @@ def copy_name(block: Block) -> bytes:
 def checkpoint_name(ticket: str) -> str:
     """In a store, where the ticket alone names a retracted snapshot."""
     return f"{ticket}/checkpoint"
+
+
+def last_block(snapshot: Part) -> bytes:
+    """The name of its last full body block, which covers all before it."""
+    return next((block.name for block in reversed(snapshot.blocks) if block.name), b"")
+
+
+def prefix_name(last_block: bytes) -> str:
+    return _PREFIX + last_block.hex()
+
+
+def prefix_named(snapshot: str) -> bytes:
+    """Its last block. Empty unless the snapshot is a prefix."""
+    return bytes.fromhex(snapshot.removeprefix(_PREFIX)) if snapshot.startswith(_PREFIX) else b""
 
 
 def _digest(data: bytes) -> bytes:

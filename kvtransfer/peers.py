@@ -56,12 +56,14 @@ class Peers:
 
     @asynccontextmanager
     async def write(
-        self, address: str, snapshot: str, checkpoint: bool = False
+        self, address: str, snapshot: str, checkpoint: bool = False, prefix: bool = False
     ) -> AsyncIterator[StoreDestination]:
-        """Room in this node's store. Unless it is a checkpoint, the snapshot ends with the context."""
+        """Room in this node's store. Only a checkpoint or a prefix outlasts the context."""
         async with self._use(address) as (peer, region):
             call = peer.store.Write()
-            heading = WriteRequest(snapshot=snapshot, row_bytes=self._row_bytes, checkpoint=checkpoint)
+            heading = WriteRequest(
+                snapshot=snapshot, row_bytes=self._row_bytes, checkpoint=checkpoint, prefix=prefix
+            )
             try:
                 yield StoreDestination(call, region.boot_id, heading)
             finally:

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, aclosing
 
 import grpc
 
-from baton.v1.transfer_pb2 import Part, ReadRequest, Region, WatchRequest
+from baton.v1.transfer_pb2 import Part, PrefixNews, ReadRequest, Region, WatchRequest
 from baton.v1.transfer_pb2_grpc import PlaceServiceServicer
+from kvtransfer.catalog import Catalog
 from kvtransfer.errors import DamagedError, MoveError
 from kvtransfer.move import Source
 from kvtransfer.status import status_from_error
@@ -17,14 +18,21 @@ Pin = Callable[[str, int], AbstractAsyncContextManager[Source]]
 
 
 class PlaceService(PlaceServiceServicer):
-    def __init__(self, region: Region, pin: Pin) -> None:
-        self._region, self._pin = region, pin
+    def __init__(self, region: Region, pin: Pin, catalog: Catalog) -> None:
+        self._region, self._pin, self._catalog = region, pin, catalog
 
     async def Watch(  # type: ignore[override]
         self, request: WatchRequest, context: grpc.aio.ServicerContext[WatchRequest, Region]
     ) -> None:
         await context.write(self._region)
         await asyncio.Future()
+
+    async def Prefixes(  # type: ignore[override]
+        self, request: WatchRequest, context: grpc.aio.ServicerContext[WatchRequest, PrefixNews]
+    ) -> None:
+        async with aclosing(self._catalog.follow()) as changes:
+            async for news in changes:
+                await context.write(news)
 
     async def Read(  # type: ignore[override]
         self, requests: object, context: grpc.aio.ServicerContext[ReadRequest, Part]

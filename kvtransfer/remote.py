@@ -50,6 +50,9 @@ class StoreDestination:
     async def claim(self, part: Part) -> Mapping[int, int]:
         return await self._ask(WriteRequest(part=part))
 
+    def landed(self) -> None:
+        pass
+
     async def commit(self, cursor: Cursor) -> None:
         await self._ask(WriteRequest(commit=Ack()))
 

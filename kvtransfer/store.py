@@ -22,10 +22,12 @@ from baton.v1.transfer_pb2_grpc import (
 )
 from kvtransfer.agent import Agent
 from kvtransfer.arena import create_arena, node_id
+from kvtransfer.catalog import Catalog
 from kvtransfer.errors import MoveError
 from kvtransfer.layout import Group, Layout
 from kvtransfer.memory import HostMemory
 from kvtransfer.move import move
+from kvtransfer.names import last_block, prefix_named
 from kvtransfer.peers import Peers
 from kvtransfer.place import PlaceService
 from kvtransfer.rank import LocalRank
@@ -40,8 +42,16 @@ class _Stored:
 
     peer = ""
 
-    def __init__(self, shelf: Shelf, name: str, checkpoint: bool = False, part: Part | None = None) -> None:
-        self._shelf, self._name, self._checkpoint = shelf, name, checkpoint
+    def __init__(
+        self,
+        shelf: Shelf,
+        name: str,
+        checkpoint: bool = False,
+        prefix: bool = False,
+        part: Part | None = None,
+    ) -> None:
+        self._shelf, self._name, self._checkpoint, self._prefix = shelf, name, checkpoint, prefix
+        self.is_retraction = not checkpoint and not prefix
         self.part = part or Part()
         self._rows = [block.row for block in self.part.blocks]
         shelf.hold(self._rows)
@@ -50,17 +60,22 @@ class _Stored:
         self._shelf.release(self._rows)
 
     async def claim(self, part: Part) -> dict[int, int]:
-        rows, fresh = self._shelf.claim(part.blocks, time.monotonic() if self._checkpoint else math.inf)
+        rows, fresh = self._shelf.claim(part.blocks, math.inf if self.is_retraction else time.monotonic())
         self.part.MergeFrom(part)
         for block, row in zip(self.part.blocks[len(self._rows) :], rows, strict=True):
             block.row = row
         self._rows += rows
         return fresh
 
+    def landed(self) -> None:
+        pass
+
     async def commit(self, cursor: Cursor) -> None:
         self._shelf.publish(self.part.blocks)
         if self._checkpoint:
             self._shelf.keep(self._name, self.part, time.monotonic())
+        if self._prefix:
+            self._shelf.keep_prefix(self.part, self._name if self._checkpoint else "")
 
     async def parts(self) -> AsyncIterator[Part]:
         yield self.part
@@ -71,6 +86,7 @@ class _Stored:
     async def reject(self) -> None:
         self._shelf.forget(self._rows)
         self._shelf.drop(self._name)
+        self._shelf.drop_prefix(last_block(self.part))
 
 
 class Store(StoreServiceServicer):
@@ -80,6 +96,7 @@ class Store(StoreServiceServicer):
         self._agent.region.path, self._agent.region.node = path, node_id()
         # Rows are as large as the workers' blocks, which the first of them tells us.
         self._row_bytes, self._shelf = 0, Shelf(0)
+        self._catalog = Catalog()
         self._reader: tuple[LocalRank, Peers] | None = None
         self._retracted: dict[str, Part] = {}
         self._thread = LoopThread("store")
@@ -88,7 +105,8 @@ class Store(StoreServiceServicer):
     async def _start(self, host: str) -> str:
         self._server, address = internal_server(host)
         add_StoreServiceServicer_to_server(self, self._server)
-        add_PlaceServiceServicer_to_server(PlaceService(self._agent.region, self._pin), self._server)
+        place = PlaceService(self._agent.region, self._pin, self._catalog)
+        add_PlaceServiceServicer_to_server(place, self._server)
         await self._server.start()
         return address
 
@@ -97,12 +115,12 @@ class Store(StoreServiceServicer):
             return
         name = request.snapshot
         async with status_from_error(context):
-            stored = self._receive(name, request.row_bytes, request.checkpoint)
+            stored = self._receive(name, request.row_bytes, request.checkpoint, request.prefix)
             try:
                 while isinstance(request, WriteRequest):
                     if request.HasField("commit"):
                         await stored.commit(stored.part.cursor)
-                        if not request.checkpoint:
+                        if stored.is_retraction:
                             self._retracted[name] = stored.part
                     await context.write(Claim(rows=await stored.claim(request.part)))
                     request = await context.read()
@@ -125,17 +143,23 @@ class Store(StoreServiceServicer):
 
     @asynccontextmanager
     async def _pin(self, name: str, known_tokens: int) -> AsyncIterator[_Stored]:
-        if (part := self._retracted.get(name) or self._shelf.checkpoint(name)) is None:
+        shelf = self._shelf
+        if not (
+            part := self._retracted.get(name) or shelf.checkpoint(name) or shelf.prefix(prefix_named(name))
+        ):
             raise MoveError("the store has no such snapshot")
-        with closing(_Stored(self._shelf, name, part=part)) as stored:
+        with closing(_Stored(shelf, name, part=part)) as stored:
             yield stored
 
-    def _receive(self, name: str, row_bytes: int, checkpoint: bool) -> _Stored:
+    def _receive(self, name: str, row_bytes: int, checkpoint: bool, prefix: bool = False) -> _Stored:
         if not self._row_bytes:
-            self._row_bytes, self._shelf = row_bytes, Shelf(self._arena.nbytes // row_bytes)
+            self._row_bytes, self._shelf = (
+                row_bytes,
+                Shelf(self._arena.nbytes // row_bytes, self._catalog.update),
+            )
         if row_bytes != self._row_bytes:
             raise MoveError(f"the store holds blocks of {self._row_bytes:,} bytes, not {row_bytes:,}")
-        return _Stored(self._shelf, name, checkpoint)
+        return _Stored(self._shelf, name, checkpoint, prefix)
 
     def _make_reader(self, request: FetchRequest) -> tuple[LocalRank, Peers]:
         size = request.row_bytes

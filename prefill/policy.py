@@ -1,9 +1,24 @@
 """Which prompts a prefill worker computes at once, and how they share its steps. No I/O, no clock."""
 
+from collections.abc import Iterable
+
+from baton.v1.worker_pb2 import Prefix
 from kvtransfer.layout import Footprint
 
 # A prompt is long while more than this many steps' worth of it is left.
 LONG_STEPS = 2
+# A prefix is kept, or waited for, if it saves at least this much.
+WORTH_TOKENS = 256
+
+
+def last_boundary(tokens: int, block_tokens: int) -> int:
+    """The longest prefix that a prompt can start from, and so the one to keep at its end."""
+    return (tokens - 1) // block_tokens * block_tokens
+
+
+def worth_fetching(prefixes: Iterable[Prefix], held_tokens: int) -> list[Prefix]:
+    """Those that are quicker to fetch than to compute from the prefix in the worker's own pool."""
+    return [prefix for prefix in prefixes if prefix.position - held_tokens > prefix.cost_tokens]
 
 
 class PrefillPolicy:
@@ -37,8 +52,8 @@ class PrefillPolicy:
         left = [self._left[ticket] for ticket in self._started if self._left[ticket]]
         return self._batch_tokens // 2 if len(left) > 1 and max(left) > LONG_STEPS * self._batch_tokens else 0
 
-    def add(self, ticket: str, tokens: int, checkpointed: int = 0) -> None:
-        self._waiting[ticket], self._left[ticket] = tokens, max(1, tokens - checkpointed)
+    def add(self, ticket: str, tokens: int, cached_tokens: int = 0) -> None:
+        self._waiting[ticket], self._left[ticket] = tokens, max(1, tokens - cached_tokens)
 
     def computed(self, ticket: str, tokens: int) -> None:
         self._left[ticket] = max(0, self._started[ticket] - tokens)

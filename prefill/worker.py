@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from baton.config import Config
 from baton.v1 import worker_pb2 as pb
@@ -15,14 +15,15 @@ from engine.source import PoolSource
 from engine.worker import Worker
 from kvtransfer.errors import DamagedError, MoveError
 from kvtransfer.layout import blocks_for
-from kvtransfer.move import move
-from kvtransfer.names import checkpoint_name
-from prefill.policy import PrefillPolicy
+from kvtransfer.move import Source, move
+from kvtransfer.names import checkpoint_name, prefix_name, prefix_named
+from prefill.policy import PrefillPolicy, last_boundary, worth_fetching
+from prefill.prefixes import Prefixes
 
 logger = logging.getLogger(__name__)
 
-# A store that takes longer than this over a checkpoint is passed over.
-RECOVERY_S, RECOVERY_TOKEN_S = 2, 10e-6
+# A place that takes longer than this over a snapshot is passed over.
+FETCH_S, FETCH_TOKEN_S = 2, 10e-6
 
 
 class PrefillWorker(Worker):
@@ -39,16 +40,18 @@ class PrefillWorker(Worker):
         self._configured_chunk_tokens = self.engine.config.scheduler_config.long_prefill_token_threshold
         self._residents: dict[str, Resident] = {}
         self._arrival = asyncio.Condition()
+        self._prefixes = Prefixes(self)
+        # For each job that has begun, the positions at which it keeps a prefix.
+        self._keeping: dict[Job, set[int]] = {}
 
     def admit(self, job: Job) -> bool:
-        self._policy.add(job.ticket, job.start.tokens, job.start.checkpoint.position)
+        self._policy.add(job.ticket, job.start.tokens, job.start.cached_tokens)
         return True
 
     async def serve(self, job: Job, resident: Resident) -> None:
         self._decide()
         await job.wait_for_turn()
-        if not await self._recover(job, resident):
-            await resident.prefill()
+        await self._begin(job, resident)
         async with self._arrival:
             self._residents[job.ticket] = resident
             self._arrival.notify_all()
@@ -56,11 +59,26 @@ class PrefillWorker(Worker):
 
     def release(self, job: Job) -> None:
         self._residents.pop(job.ticket, None)
+        self._keeping.pop(job, None)
+        self.counters["cached_tokens"] += job.resident.origin if job.resident else 0
         self._policy.remove(job.ticket)
         self._decide()
 
+    def keep(self, job: Job, position: int) -> None:
+        if not self.engine.pool.is_caching:
+            super().keep(job, position)
+        elif job not in self._keeping or not job.resident:
+            job.start.keep.append(position)
+        elif position not in self._keeping[job]:
+            self._keeping[job].add(position)
+            self._prefixes.keep(job, job.resident, position)
+
+    def pin(self, snapshot: str, known_tokens: int) -> AbstractAsyncContextManager[Source]:
+        name = prefix_named(snapshot)
+        return self._prefixes.pin(name) if name else self._hand_off(snapshot, known_tokens)
+
     @asynccontextmanager
-    async def pin(self, ticket: str, known_tokens: int) -> AsyncIterator[PoolSource]:
+    async def _hand_off(self, ticket: str, known_tokens: int) -> AsyncIterator[PoolSource]:
         """The decoder calls early, so as to read the body while the rest is computed."""
         async with self._arrival:
             resident = await self._arrival.wait_for(lambda: self._residents.get(ticket))
@@ -72,32 +90,51 @@ class PrefillWorker(Worker):
 
     def stepped(self, token_counts: dict[str, int]) -> None:
         for ticket, resident in self._residents.items():
-            self._policy.computed(ticket, settled(resident.request))
+            if position := settled(resident.request):
+                self._policy.computed(ticket, position)
         self._decide()
 
     def load(self) -> pb.Load:
         return pb.Load(backlog_tokens=self._policy.backlog_tokens, long_tokens=self._policy.long_tokens)
 
-    async def _recover(self, job: Job, resident: Resident) -> bool:
-        """Start from the request's checkpoint, if a store still has a sound one."""
-        checkpoint = job.start.checkpoint
-        for store in checkpoint.stores:
-            try:
-                async with (
-                    asyncio.timeout(RECOVERY_S + RECOVERY_TOKEN_S * job.start.tokens),
-                    self.peers.read(store, checkpoint_name(checkpoint.ticket)) as source,
-                ):
-                    await move(
-                        source, PoolDestination(resident, self.counters, prefill_only=True), self.ranks
-                    )
-            except (MoveError, TimeoutError) as error:
-                logger.warning("No checkpoint of %s from %s: %r", job.ticket, store, error)
-                self.counters["damaged_moves"] += isinstance(error, DamagedError)
-                resident.leave(for_good=False)
-            else:
+    async def _begin(self, job: Job, resident: Resident) -> None:
+        """From its checkpoint, or from the longest prefix that is worth having."""
+        start, pool, size = job.start, self.engine.pool, self.footprint.block_tokens
+        end = last_boundary(start.tokens, size)
+        is_warm = pool.is_caching and not start.cold and not resident.request.skip_reading_prefix_cache
+        names = resident.names(end) if is_warm else []
+        held_tokens = self._prefixes.longest(names) * size
+        self._keeping[job] = set()
+        for position in [*start.keep, end] if end > held_tokens else start.keep:
+            self.keep(job, position)
+        checkpoint = start.checkpoint
+        for store in checkpoint.stores if not 0 < checkpoint.position <= held_tokens else ():
+            if await self._fetch(job, resident, store, checkpoint_name(checkpoint.ticket)):
                 self.counters["recoveries"] += 1
-                return True
-        return False
+                return
+        for prefix in worth_fetching(start.prefixes if names else (), held_tokens):
+            self.keep(job, prefix.position)  # The next prompt with this prefix will find it here.
+            if await self._fetch(
+                job, resident, prefix.place, prefix_name(names[prefix.position // size - 1])
+            ):
+                self.counters["fetched_prefixes"] += 1
+                return
+        await resident.replay_grammar()
+        self.engine.submit(lambda: resident.run_from(pool.share_prefix(job.ticket, names), prefill_only=True))
+
+    async def _fetch(self, job: Job, resident: Resident, place: str, snapshot: str) -> bool:
+        try:
+            async with (
+                asyncio.timeout(FETCH_S + FETCH_TOKEN_S * job.start.tokens),
+                self.peers.read(place, snapshot) as source,
+            ):
+                await move(source, PoolDestination(resident, self.counters, prefill_only=True), self.ranks)
+        except (MoveError, TimeoutError) as error:
+            logger.warning("No cache for %s from %s: %r", job.ticket, place, error)
+            self.counters["damaged_moves"] += isinstance(error, DamagedError)
+            resident.leave(for_good=False)
+            return False
+        return True
 
     def _decide(self) -> None:
         for ticket in self._policy.decide():

@@ -1,6 +1,7 @@
 """The life of every stream in a router. No I/O, no clock: events and ticks in, orders out.
 
 1. A stream waits in the queue until a prefill worker can start it and a decoder seems to have room.
+   If another is computing its prefix, it waits for that too.
 2. The decoder is asked. Its grant admits the stream; a refusal puts it back in its place.
 3. The prefill worker computes the tokens and samples one. The decoder reads the snapshot meanwhile.
 4. The decoder produces the rest, unless the stream migrates.
@@ -23,7 +24,8 @@ from router.forecast import Forecast
 from router.migration import Migrations
 from router.orders import Cancel, Fail, Order, Start
 from router.placement import Member, Placement
-from router.queue import LANES, FairQueue
+from router.queue import ASIDE, LANES, FairQueue
+from router.reuse import Reuse
 from router.stream import Stage, Stream
 from router.trials import MAX_FAILURES, Trials
 
@@ -50,6 +52,7 @@ class Dispatcher(Generic[Payload]):
         self.placed: dict[str, Stream] = {}
         self._orders: list[Order] = []
         self.migrations = Migrations(self.placement, self._orders)
+        self.reuse = Reuse(self.placement, self._orders)
         self._starts, self._last_start_s, self._pace_s = 0, -math.inf, 0.0
         self._tick = self._outage_ticks = 0
         self._suspect_ticks = math.ceil(health.suspect_s / TICK_S)
@@ -71,6 +74,7 @@ class Dispatcher(Generic[Payload]):
 
     def submit(self, stream: Stream) -> None:
         stream.stage = Stage.QUEUED
+        self.reuse.look(stream)
         self.queue.push(stream, self.placement.is_long(stream))
 
     def adopt(self, stream: Stream, decoder: str, ticket: str) -> None:
@@ -105,11 +109,15 @@ class Dispatcher(Generic[Payload]):
         if not self.placement.lacks():
             self._outage_ticks = 0
         member = self.placement.leave(worker)
+        self.reuse.worker_lost(worker)
         for stream in list(member.streams):
             self._take_off(member, stream, f"{worker} was lost")
 
     def event(self, worker: str, event: pb.Event) -> list[tuple[Stream, Payload]]:
         """Returns what to deliver now, in order."""
+        if event.kind in (pb.EVENT_KIND_KEPT, pb.EVENT_KIND_PASSED):
+            self._release(self.reuse.passed(event.ticket, event.position, event.kind == pb.EVENT_KIND_KEPT))
+            return []
         if event.kind in (pb.EVENT_KIND_GRANTED, pb.EVENT_KIND_REFUSED):
             self.placement.members[worker].adopting.discard(event.ticket)
         migration = self.migrations.by_ticket.get(event.ticket)
@@ -162,6 +170,7 @@ class Dispatcher(Generic[Payload]):
         else:
             stream.stage = Stage.DECODING
             self._await_step(stream)
+            self.reuse.prefilled(stream)
         stream.output.extend(token_ids)
         deliveries = [(stream, payload)]
         if finished:
@@ -195,6 +204,7 @@ class Dispatcher(Generic[Payload]):
             for stream in self._trials.tick():
                 self.submit(stream)
         self.migrations.spread(self._tick)
+        self._release(self.reuse.tick())
 
     def decide(self, now_s: float) -> list[Order]:
         # A stream that must leave its decoder comes before all that wait.
@@ -221,7 +231,12 @@ class Dispatcher(Generic[Payload]):
             if prefiller:
                 decoder = self.placement.decoder(stream, spared, shunned) if stream.needs_decoder else ""
             if prefiller and decoder is not None:
-                self._place(stream, prefiller, decoder, now_s)
+                self.reuse.look(stream)
+                if self.reuse.follow(stream):
+                    self.queue.remove(stream)
+                    self.queue.push(stream, ASIDE)
+                else:
+                    self._place(stream, self.placement.nearer(prefiller, stream, shunned), decoder, now_s)
             elif stream.shuns and not stream.on_trial:  # One failure is no reason to wait.
                 stream.shuns = ""
             elif taken:
@@ -240,6 +255,7 @@ class Dispatcher(Generic[Payload]):
         stream.ticket, stream.prefiller, stream.decoder = stream.next_ticket(), prefiller, decoder
         self.placed[stream.ticket] = stream
         self._trials.placed(stream)
+        self.reuse.placed(stream)
         self.placement.bind(prefiller, stream)
         if decoder:
             self.placement.bind(decoder, stream)
@@ -250,7 +266,14 @@ class Dispatcher(Generic[Payload]):
 
     def _prefill(self, stream: Stream) -> None:
         stream.stage = Stage.PREFILLING
-        self._orders.append(Start(stream.prefiller, stream.ticket, stream))
+        self._orders.append(
+            Start(stream.prefiller, stream.ticket, stream, prefixes=self.reuse.prefixes(stream))
+        )
+
+    def _release(self, followers: list[Stream]) -> None:
+        for stream in followers:
+            self.queue.remove(stream)
+            self.submit(stream)
 
     def _await_step(self, stream: Stream) -> None:
         """Its decoder has all it needs. A hung engine is suspect first, so running out blames the move."""
@@ -301,6 +324,7 @@ class Dispatcher(Generic[Payload]):
                 self.placement.unbind(worker, stream)
                 self._orders.append(Cancel(worker, stream.ticket, final=stage is Stage.ENDED))
         self._trials.withdrawn(stream)
+        self._release(self.reuse.withdrawn(stream))
         stream.stage, stream.prefiller, stream.decoder, stream.early = stage, "", "", []
         stream.has_stepped = False
 

@@ -34,9 +34,9 @@ class Link:
             raise ConnectionError(f"the worker at {self.address} is stopping")
         self.info, self.load = hello.info, hello.load
 
-    def send(self, ticket: str, start: pb.Start | None = None, final: bool = False) -> None:
-        """Start a ticket or cancel it. What gathers during one write leaves in the next."""
-        self._commands.commands.add(ticket=ticket, start=start, final=final)
+    def send(self, ticket: str, start: pb.Start | None = None, final: bool = False, keep: int = 0) -> None:
+        """What gathers during one write leaves in the next."""
+        self._commands.commands.add(ticket=ticket, start=start, final=final, keep=keep)
         self._news.set()
 
     async def run(self, on_report: Callable[["Link", pb.Report], None]) -> None:

@@ -13,6 +13,8 @@ TOTALS = {
     "checkpoints": "Checkpoints that reached a store.",
     "skipped_checkpoints": "Checkpoints, or copies of one to another node, that were given up.",
     "recoveries": "Prefills that started from a checkpoint.",
+    "cached_tokens": "Tokens that prefill workers did not have to compute.",
+    "fetched_prefixes": "Prefills that started from a prefix in another place.",
     "evictions": "Streams whose cache was dropped because neither pool nor store had room.",
     "recomputed_tokens": "Tokens computed again for a stream that had already produced output.",
     "transfer_bytes": "Cache bytes that reached a pool and passed their checksums.",
@@ -32,6 +34,10 @@ class ClusterCollector(Collector):
         yield CounterMetricFamily("baton_refusals", "Requests refused by a full queue.", cluster.refusals)
         yield GaugeMetricFamily("baton_streams", "Open streams, waiting ones included.", cluster.streams)
         yield GaugeMetricFamily("baton_queued_requests", "Waiting streams.", len(cluster.dispatcher.queue))
+        index = cluster.dispatcher.reuse.index
+        yield GaugeMetricFamily(
+            "baton_known_prefixes", "Copies of prefixes in this router's index.", len(index)
+        )
         labels = ["worker", "role"]
         computed = CounterMetricFamily(
             "baton_computed_tokens", "Tokens run through the model.", labels=labels

@@ -1,7 +1,9 @@
 """What the router's policies ask to have done."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from baton.v1.worker_pb2 import Prefix
 from router.stream import Stream
 
 
@@ -14,6 +16,8 @@ class Start(NamedTuple):
     predecessor: str = ""
     # The decoder has the ticket already, from another router.
     adopt: bool = False
+    # For a prefill worker. A place is a worker's id or a store's address.
+    prefixes: Sequence[Prefix] = ()
 
 
 class Cancel(NamedTuple):
@@ -23,9 +27,17 @@ class Cancel(NamedTuple):
     final: bool = False
 
 
+class Keep(NamedTuple):
+    """To a prefill worker that has the ticket: keep its prefix at this position too."""
+
+    worker: str
+    ticket: str
+    position: int
+
+
 class Fail(NamedTuple):
     stream: Stream
     reason: str
 
 
-Order = Start | Cancel | Fail
+Order = Start | Cancel | Keep | Fail

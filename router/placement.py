@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from baton.v1.worker_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_SUSPECT, Load, WorkerInfo
 from kvtransfer.layout import Footprint
@@ -19,6 +20,9 @@ from router.stream import Stream
 # A prefill worker gets prompts while it has less than this many steps of work: two in flight, and a
 # full one to schedule the moment that the first ends.
 BACKLOG_STEPS = 3
+# To be near its prefix, a prompt may wait this many steps longer, on a worker that has been given this
+# many steps more. A fetch is cheap, so nearness is worth little.
+NEAR_WAIT_STEPS, NEAR_SERVED_STEPS = 0.5, 16
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +37,8 @@ class Member:
     adopting: set[str] = field(default_factory=set)
     # A decoder's room beyond its streams' growth, as last forecast. It holds until one of them ends.
     headroom_blocks: float = math.inf
+    # The tokens that it has been given. Among equals, the one with the fewest is next.
+    served: int = 0
     silent_ticks: int = 0
     # It has been silent for too long, or says so itself.
     is_suspect: bool = False
@@ -47,14 +53,17 @@ class _Ranking:
     """Workers by a score, lowest first."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, tuple[float, str]] = {}
-        self._order: list[tuple[float, str]] = []
+        self._entries: dict[str, tuple[float, int, str]] = {}
+        self._order: list[tuple[float, int, str]] = []
 
-    def set(self, worker: str, score: float) -> None:
-        if self._entries.get(worker) != (score, worker):
+    def set(self, worker: str, score: float, served: int) -> None:
+        if self._entries.get(worker) != (entry := (score, served, worker)):
             self.discard(worker)
-            self._entries[worker] = (score, worker)
-            bisect.insort(self._order, (score, worker))
+            self._entries[worker] = entry
+            bisect.insort(self._order, entry)
+
+    def score(self, worker: str) -> float:
+        return self._entries.get(worker, (math.inf,))[0]
 
     def discard(self, worker: str) -> None:
         if entry := self._entries.pop(worker, None):
@@ -63,8 +72,8 @@ class _Ranking:
     def best(self, skipped: int, shunned: Collection[str]) -> tuple[float, str]:
         """After the first `skipped`. Its score is infinite if there is none."""
         for index in range(skipped, len(self._order)):
-            if (entry := self._order[index])[1] not in shunned:
-                return entry
+            if (entry := self._order[index])[2] not in shunned:
+                return entry[0], entry[2]
         return math.inf, ""
 
 
@@ -81,8 +90,14 @@ class Placement:
         self.ready = Counter[str]()
         # The decoders whose streams must migrate.
         self.draining: dict[str, None] = {}
+        # By store, the prefill workers of its node.
+        self._neighbours: dict[str, dict[str, None]] = {}
         self._footprint = Footprint(1, 0)
         self._long_tokens = 0
+
+    @property
+    def block_tokens(self) -> int:
+        return self._footprint.block_tokens
 
     def lacks(self) -> str | None:
         """A role that has no worker."""
@@ -97,7 +112,8 @@ class Placement:
         return stream.prefill_tokens > self._long_tokens
 
     def join(self, info: WorkerInfo, load: Load) -> None:
-        self.members[info.id] = Member(info, load)
+        peers = (member.served for member in self.members.values() if member.info.role == info.role)
+        self.members[info.id] = Member(info, Load(), served=min(peers, default=0))
         self.report(info.id, load)
         self._roles[info.role] += 1
         if info.role == "decode":
@@ -109,6 +125,7 @@ class Placement:
         self._changed.pop(worker, None)
         member = self.members.pop(worker)
         self._judge(member, suspect=True)
+        self._move_house(member, Load())
         self._roles[member.info.role] -= 1
         return member
 
@@ -124,6 +141,8 @@ class Placement:
         member = self.members[worker]
         if load.running < member.load.running or load.room_blocks > member.load.room_blocks:
             member.headroom_blocks = math.inf
+        if member.info.role == "prefill" and load.stores[:1] != member.load.stores[:1]:
+            self._move_house(member, load)
         member.load, member.silent_ticks = load, 0
         if load.state or not member.is_ready:
             self._judge(member, suspect=load.state == WORKER_STATE_SUSPECT)
@@ -133,6 +152,7 @@ class Placement:
         member = self.members[worker]
         member.streams[stream] = None
         member.asked[stream] = stream.tokens if member.info.role == "decode" else stream.prefill_tokens
+        member.served += member.asked[stream]
         member.headroom_blocks -= self._footprint.blocks(stream.tokens)
         self._changed[worker] = None
 
@@ -152,21 +172,52 @@ class Placement:
         steps, worker = self._waits[long].best(0, shunned)
         return worker if steps < BACKLOG_STEPS else None
 
+    def nearer(self, best: str, stream: Stream, shunned: Collection[str] = ()) -> str:
+        """A prefill worker that holds its prefix, or whose node does, if it is nearly as free as `best`."""
+        if stream.cached_tokens < stream.prefill_tokens or best in stream.holders:
+            return best
+        waits, members = self._waits[self.is_long(stream)], self.members
+        most_steps = waits.score(best) + NEAR_WAIT_STEPS
+        most_served = members[best].served + NEAR_SERVED_STEPS * members[best].info.batch_tokens
+        neighbours = (worker for place in stream.holders for worker in self._neighbours.get(place, ()))
+        for worker in chain(stream.holders, neighbours):
+            if (
+                waits.score(worker) <= most_steps
+                and members[worker].served <= most_served
+                and worker not in shunned
+            ):
+                return worker
+        return best
+
     def decoder(self, stream: Stream, spared: int, shunned: Collection[str] = ()) -> str | None:
         """The one with the most room after the first `spared`, if the stream fits there as all grow.
 
         Only the decoder on top is forecast. If the stream does not fit, that one sinks in the ranking.
+        Blocks that its last decoder need not be sent count as room there.
         """
         blocks = self._footprint.blocks(stream.tokens)
         self._refresh()
+        last = "" if spared or shunned or stream.epoch else stream.last_decoder
         while blocks <= -(top := self._rooms.best(spared, shunned))[0]:
-            member = self.members[worker := top[1]]
+            room, shared = -self._rooms.score(last), stream.seen_tokens // self.block_tokens
+            is_nearer = (
+                blocks <= room >= -top[0] - shared and 2 * shared >= blocks - self._footprint.window_blocks
+            )
+            member = self.members[worker := last if is_nearer else top[1]]
             member.headroom_blocks = self._room(member) - self._growth(member, stream)
             self._changed[worker] = None
             if blocks <= member.headroom_blocks:
                 return worker
             self._refresh()
         return None
+
+    def _move_house(self, member: Member, load: Load) -> None:
+        for store in member.load.stores[:1] if member.info.role == "prefill" else ():
+            del self._neighbours[store][member.info.id]
+            if not self._neighbours[store]:
+                del self._neighbours[store]
+        for store in load.stores[:1]:
+            self._neighbours.setdefault(store, {})[member.info.id] = None
 
     def _judge(self, member: Member, suspect: bool) -> None:
         worker, role = member.info.id, member.info.role
@@ -187,11 +238,11 @@ class Placement:
             if not (member := self.members[worker]).is_ready:
                 continue
             if member.info.role == "decode":
-                self._rooms.set(worker, -min(self._room(member), member.headroom_blocks))
+                self._rooms.set(worker, -min(self._room(member), member.headroom_blocks), member.served)
             else:
                 short, long = self._wait_steps(member) if member.has_seat else (math.inf, math.inf)
-                self._waits[False].set(worker, short)
-                self._waits[True].set(worker, long)
+                self._waits[False].set(worker, short, member.served)
+                self._waits[True].set(worker, long, member.served)
         self._changed.clear()
 
     def _room(self, member: Member) -> int:

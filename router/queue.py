@@ -6,7 +6,7 @@ be overtaken. Long and short prompts wait in separate lanes, so that either can 
 """
 
 import bisect
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,8 @@ from router.stream import Stream
 HANDICAP_TOKENS_PER_S = 20_000
 MAX_IDLE_TENANTS = 4096
 LANES = (False, True)
+# Those in this lane count towards the limits, but never come first.
+ASIDE = 2
 
 Entry = tuple[Any, ...]
 
@@ -28,7 +30,7 @@ class _Tenant:
     served: float
     count: int = 0
     tokens: int = 0
-    lanes: tuple[SortedList, SortedList] = field(default_factory=lambda: (SortedList(), SortedList()))
+    lanes: defaultdict[int, SortedList] = field(default_factory=lambda: defaultdict(SortedList))
     # What it has listed for each lane: its first entry there, with how much it has been served.
     heads: list[Entry] = field(default_factory=lambda: [(), ()])
 
@@ -42,7 +44,7 @@ class FairQueue:
         # How far service has come. No tenant saves up a claim behind this.
         self._served = 0.0
         self._heads: tuple[list[Entry], list[Entry]] = ([], [])
-        self._entries: dict[Stream, tuple[bool, Entry]] = {}
+        self._entries: dict[Stream, tuple[int, Entry]] = {}
         self.tokens = 0
 
     def __len__(self) -> int:
@@ -57,19 +59,19 @@ class FairQueue:
         own = self._fill(tenant.count, tenant.tokens) if tenant else 0
         return own * len(self._tenants) < self._fill(len(self), self.tokens)
 
-    def push(self, stream: Stream, long: bool) -> None:
+    def push(self, stream: Stream, lane: int) -> None:
         if (tenant := self._tenants.get(stream.tenant)) is None:
             tenant = self._tenants[stream.tenant] = _Tenant(
                 max(self._served, self._idle.pop(stream.tenant, 0))
             )
-        due_s = stream.arrival_s + stream.tokens / HANDICAP_TOKENS_PER_S
+        due_s = stream.arrival_s + stream.prefill_tokens / HANDICAP_TOKENS_PER_S
         entry = (not stream.admitted, stream.priority, due_s, stream.id, stream)
-        self._entries[stream] = (long, entry)
+        self._entries[stream] = (lane, entry)
         tenant.count += 1
         tenant.tokens += stream.tokens
         self.tokens += stream.tokens
-        tenant.lanes[long].add(entry)
-        if tenant.lanes[long][0] is entry:
+        tenant.lanes[lane].add(entry)
+        if tenant.lanes[lane][0] is entry:
             self._relist(tenant)
 
     def first(self, lanes: list[bool]) -> tuple[Stream, bool] | None:
@@ -82,9 +84,9 @@ class FairQueue:
 
     def remove(self, stream: Stream, charge: bool = False) -> None:
         """With `charge`, its prompt counts against its tenant."""
-        long, entry = self._entries.pop(stream)
+        number, entry = self._entries.pop(stream)
         tenant = self._tenants[stream.tenant]
-        if (lane := tenant.lanes[long])[0] is entry:  # As nearly always, and it saves a search.
+        if (lane := tenant.lanes[number])[0] is entry:  # As nearly always, and it saves a search.
             lane.pop(0)
         else:
             lane.remove(entry)

@@ -2,6 +2,7 @@
 
 import enum
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,8 @@ class Stream:
     arrival_s: float
     priority: int = 0
     tenant: str = ""
+    # Of the body blocks that its prefill could skip.
+    names: Sequence[bytes] = ()
     stage: Stage = Stage.QUEUED
     # A decoder has granted it room. From then on it is never refused.
     admitted: bool = False
@@ -50,6 +53,14 @@ class Stream:
     # Its present decoder has produced a token.
     has_stepped: bool = False
     checkpoint: Checkpoint | None = None
+    # The longest prefix that some places hold.
+    cached_tokens: int = 0
+    holders: Sequence[str] = ()
+    # The longest that an earlier prompt had, and where that one was decoded.
+    seen_tokens: int = 0
+    last_decoder: str = ""
+    # Where its prefill worker should keep a prefix.
+    keep: tuple[int, ...] = ()
     # Placements that failed in a row, the length of output that ends the row, and a worker to try without.
     failures: int = 0
     sound_at: int = 0
@@ -68,7 +79,11 @@ class Stream:
     @property
     def prefill_tokens(self) -> int:
         """What a prefill worker would have to compute."""
-        return max(1, self.tokens - self.checkpoint.position) if self.checkpoint else self.tokens
+        return max(1, self.tokens - self.skipped_tokens)
+
+    @property
+    def skipped_tokens(self) -> int:
+        return max(self.cached_tokens, self.checkpoint.position if self.checkpoint else 0)
 
     @property
     def tokens(self) -> int:

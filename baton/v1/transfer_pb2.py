@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x61ton/v1/transfer.proto\x12\x08\x62\x61ton.v1\"\x0e\n\x0cWatchRequest\"\x05\n\x03\x41\x63k\"\x8b\x01\n\x06Region\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12\x15\n\rnixl_metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\x10\n\x03gpu\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04path\x18\x06 \x01(\t\x12\x0c\n\x04node\x18\x07 \x01(\tB\x06\n\x04_gpu\"R\n\x05\x42lock\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0b\n\x03row\x18\x03 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\x12\x0c\n\x04name\x18\x05 \x01(\x0c\"X\n\x04Part\x12\x1f\n\x06\x62locks\x18\x01 \x03(\x0b\x32\x0f.baton.v1.Block\x12 \n\x06\x63ursor\x18\x02 \x01(\x0b\x32\x10.baton.v1.Cursor\x12\r\n\x05\x61head\x18\x03 \x01(\x08\"-\n\x06\x43ursor\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"W\n\x0bReadRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x14\n\x0cknown_tokens\x18\x04 \x01(\r\x12\x0f\n\x07\x64\x61maged\x18\x03 \x01(\x08\"\x90\x01\n\x0cWriteRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\x12\x11\n\trow_bytes\x18\x02 \x01(\x04\x12\x1e\n\x04part\x18\x03 \x01(\x0b\x32\x0e.baton.v1.PartH\x00\x12\x1f\n\x06\x63ommit\x18\x04 \x01(\x0b\x32\r.baton.v1.AckH\x00\x12\x12\n\ncheckpoint\x18\x05 \x01(\x08\x42\x06\n\x04step\"i\n\x0c\x46\x65tchRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x11\n\trow_bytes\x18\x03 \x01(\x04\x12$\n\x06groups\x18\x04 \x03(\x0b\x32\x14.baton.v1.CacheGroup\"M\n\nCacheGroup\x12\x14\n\x0c\x62lock_tokens\x18\x01 \x01(\r\x12\x14\n\x0creach_tokens\x18\x02 \x01(\r\x12\x13\n\x0bwidth_bytes\x18\x03 \x01(\x04\"\x1f\n\x0b\x44ropRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\"]\n\x05\x43laim\x12\'\n\x04rows\x18\x01 \x03(\x0b\x32\x19.baton.v1.Claim.RowsEntry\x1a+\n\tRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"W\n\x07\x43opyJob\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0f\n\x07outward\x18\x02 \x01(\x08\x12\x1f\n\x06\x62locks\x18\x03 \x03(\x0b\x32\x0f.baton.v1.Block\x12\x0c\n\x04rows\x18\x04 \x03(\r2v\n\x0cPlaceService\x12\x33\n\x05Watch\x12\x16.baton.v1.WatchRequest\x1a\x10.baton.v1.Region0\x01\x12\x31\n\x04Read\x12\x15.baton.v1.ReadRequest\x1a\x0e.baton.v1.Part(\x01\x30\x01\x32\xa2\x01\n\x0cStoreService\x12\x34\n\x05Write\x12\x16.baton.v1.WriteRequest\x1a\x0f.baton.v1.Claim(\x01\x30\x01\x12.\n\x05\x46\x65tch\x12\x16.baton.v1.FetchRequest\x1a\r.baton.v1.Ack\x12,\n\x04\x44rop\x12\x15.baton.v1.DropRequest\x1a\r.baton.v1.Ack2\xb9\x01\n\x0bRankService\x12(\n\x04\x43opy\x12\x11.baton.v1.CopyJob\x1a\r.baton.v1.Ack\x12)\n\x06\x41ttach\x12\x10.baton.v1.Region\x1a\r.baton.v1.Ack\x12)\n\x06\x44\x65tach\x12\x10.baton.v1.Region\x1a\r.baton.v1.Ack\x12*\n\x08\x43hecksum\x12\x0e.baton.v1.Part\x1a\x0e.baton.v1.Partb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x61ton/v1/transfer.proto\x12\x08\x62\x61ton.v1\"\x0e\n\x0cWatchRequest\"\x05\n\x03\x41\x63k\"+\n\nPrefixNews\x12\x0c\n\x04kept\x18\x01 \x03(\x0c\x12\x0f\n\x07\x64ropped\x18\x02 \x03(\x0c\"\x8b\x01\n\x06Region\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12\x15\n\rnixl_metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\x10\n\x03gpu\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04path\x18\x06 \x01(\t\x12\x0c\n\x04node\x18\x07 \x01(\tB\x06\n\x04_gpu\"R\n\x05\x42lock\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0b\n\x03row\x18\x03 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\x12\x0c\n\x04name\x18\x05 \x01(\x0c\"X\n\x04Part\x12\x1f\n\x06\x62locks\x18\x01 \x03(\x0b\x32\x0f.baton.v1.Block\x12 \n\x06\x63ursor\x18\x02 \x01(\x0b\x32\x10.baton.v1.Cursor\x12\r\n\x05\x61head\x18\x03 \x01(\x08\"-\n\x06\x43ursor\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"W\n\x0bReadRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x14\n\x0cknown_tokens\x18\x04 \x01(\r\x12\x0f\n\x07\x64\x61maged\x18\x03 \x01(\x08\"\xa0\x01\n\x0cWriteRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\x12\x11\n\trow_bytes\x18\x02 \x01(\x04\x12\x1e\n\x04part\x18\x03 \x01(\x0b\x32\x0e.baton.v1.PartH\x00\x12\x1f\n\x06\x63ommit\x18\x04 \x01(\x0b\x32\r.baton.v1.AckH\x00\x12\x12\n\ncheckpoint\x18\x05 \x01(\x08\x12\x0e\n\x06prefix\x18\x06 \x01(\x08\x42\x06\n\x04step\"i\n\x0c\x46\x65tchRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x11\n\trow_bytes\x18\x03 \x01(\x04\x12$\n\x06groups\x18\x04 \x03(\x0b\x32\x14.baton.v1.CacheGroup\"M\n\nCacheGroup\x12\x14\n\x0c\x62lock_tokens\x18\x01 \x01(\r\x12\x14\n\x0creach_tokens\x18\x02 \x01(\r\x12\x13\n\x0bwidth_bytes\x18\x03 \x01(\x04\"\x1f\n\x0b\x44ropRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\"]\n\x05\x43laim\x12\'\n\x04rows\x18\x01 \x03(\x0b\x32\x19.baton.v1.Claim.RowsEntry\x1a+\n\tRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"W\n\x07\x43opyJob\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0f\n\x07outward\x18\x02 \x01(\x08\x12\x1f\n\x06\x62locks\x18\x03 \x03(\x0b\x32\x0f.baton.v1.Block\x12\x0c\n\x04rows\x18\x04 \x03(\r2\xb2\x01\n\x0cPlaceService\x12\x33\n\x05Watch\x12\x16.baton.v1.WatchRequest\x1a\x10.baton.v1.Region0\x01\x12\x31\n\x04Read\x12\x15.baton.v1.ReadRequest\x1a\x0e.baton.v1.Part(\x01\x30\x01\x12:\n\x08Prefixes\x12\x16.baton.v1.WatchRequest\x1a\x14.baton.v1.PrefixNews0\x01\x32\xa2\x01\n\x0cStoreService\x12\x34\n\x05Write\x12\x16.baton.v1.WriteRequest\x1a\x0f.baton.v1.Claim(\x01\x30\x01\x12.\n\x05\x46\x65tch\x12\x16.baton.v1.FetchRequest\x1a\r.baton.v1.Ack\x12,\n\x04\x44rop\x12\x15.baton.v1.DropRequest\x1a\r.baton.v1.Ack2\xb9\x01\n\x0bRankService\x12(\n\x04\x43opy\x12\x11.baton.v1.CopyJob\x1a\r.baton.v1.Ack\x12)\n\x06\x41ttach\x12\x10.baton.v1.Region\x1a\r.baton.v1.Ack\x12)\n\x06\x44\x65tach\x12\x10.baton.v1.Region\x1a\r.baton.v1.Ack\x12*\n\x08\x43hecksum\x12\x0e.baton.v1.Part\x1a\x0e.baton.v1.Partb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,34 +37,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHREQUEST']._serialized_end=51
   _globals['_ACK']._serialized_start=53
   _globals['_ACK']._serialized_end=58
-  _globals['_REGION']._serialized_start=61
-  _globals['_REGION']._serialized_end=200
-  _globals['_BLOCK']._serialized_start=202
-  _globals['_BLOCK']._serialized_end=284
-  _globals['_PART']._serialized_start=286
-  _globals['_PART']._serialized_end=374
-  _globals['_CURSOR']._serialized_start=376
-  _globals['_CURSOR']._serialized_end=421
-  _globals['_READREQUEST']._serialized_start=423
-  _globals['_READREQUEST']._serialized_end=510
-  _globals['_WRITEREQUEST']._serialized_start=513
-  _globals['_WRITEREQUEST']._serialized_end=657
-  _globals['_FETCHREQUEST']._serialized_start=659
-  _globals['_FETCHREQUEST']._serialized_end=764
-  _globals['_CACHEGROUP']._serialized_start=766
-  _globals['_CACHEGROUP']._serialized_end=843
-  _globals['_DROPREQUEST']._serialized_start=845
-  _globals['_DROPREQUEST']._serialized_end=876
-  _globals['_CLAIM']._serialized_start=878
-  _globals['_CLAIM']._serialized_end=971
-  _globals['_CLAIM_ROWSENTRY']._serialized_start=928
-  _globals['_CLAIM_ROWSENTRY']._serialized_end=971
-  _globals['_COPYJOB']._serialized_start=973
-  _globals['_COPYJOB']._serialized_end=1060
-  _globals['_PLACESERVICE']._serialized_start=1062
-  _globals['_PLACESERVICE']._serialized_end=1180
-  _globals['_STORESERVICE']._serialized_start=1183
-  _globals['_STORESERVICE']._serialized_end=1345
-  _globals['_RANKSERVICE']._serialized_start=1348
-  _globals['_RANKSERVICE']._serialized_end=1533
+  _globals['_PREFIXNEWS']._serialized_start=60
+  _globals['_PREFIXNEWS']._serialized_end=103
+  _globals['_REGION']._serialized_start=106
+  _globals['_REGION']._serialized_end=245
+  _globals['_BLOCK']._serialized_start=247
+  _globals['_BLOCK']._serialized_end=329
+  _globals['_PART']._serialized_start=331
+  _globals['_PART']._serialized_end=419
+  _globals['_CURSOR']._serialized_start=421
+  _globals['_CURSOR']._serialized_end=466
+  _globals['_READREQUEST']._serialized_start=468
+  _globals['_READREQUEST']._serialized_end=555
+  _globals['_WRITEREQUEST']._serialized_start=558
+  _globals['_WRITEREQUEST']._serialized_end=718
+  _globals['_FETCHREQUEST']._serialized_start=720
+  _globals['_FETCHREQUEST']._serialized_end=825
+  _globals['_CACHEGROUP']._serialized_start=827
+  _globals['_CACHEGROUP']._serialized_end=904
+  _globals['_DROPREQUEST']._serialized_start=906
+  _globals['_DROPREQUEST']._serialized_end=937
+  _globals['_CLAIM']._serialized_start=939
+  _globals['_CLAIM']._serialized_end=1032
+  _globals['_CLAIM_ROWSENTRY']._serialized_start=989
+  _globals['_CLAIM_ROWSENTRY']._serialized_end=1032
+  _globals['_COPYJOB']._serialized_start=1034
+  _globals['_COPYJOB']._serialized_end=1121
+  _globals['_PLACESERVICE']._serialized_start=1124
+  _globals['_PLACESERVICE']._serialized_end=1302
+  _globals['_STORESERVICE']._serialized_start=1305
+  _globals['_STORESERVICE']._serialized_end=1467
+  _globals['_RANKSERVICE']._serialized_start=1470
+  _globals['_RANKSERVICE']._serialized_end=1655
 # @@protoc_insertion_point(module_scope)

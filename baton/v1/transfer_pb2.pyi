@@ -51,6 +51,32 @@ class Ack(_message.Message):
 Global___Ack: _TypeAlias = Ack  # noqa: Y015
 
 @_typing.final
+class PrefixNews(_message.Message):
+    """A prefix is a snapshot at a block boundary, known by the name of its last body block."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEPT_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def kept(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def dropped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        kept: _abc.Iterable[_builtins.bytes] | None = ...,
+        dropped: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped", b"dropped", "kept", b"kept"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefixNews: _TypeAlias = PrefixNews  # noqa: Y015
+
+@_typing.final
 class Region(_message.Message):
     """Registered memory, as equal rows that hold one block each."""
 
@@ -228,9 +254,12 @@ class WriteRequest(_message.Message):
     PART_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
     snapshot: _builtins.str
     row_bytes: _builtins.int
     checkpoint: _builtins.bool
+    prefix: _builtins.bool
+    """Later prompts may start from it."""
     @_builtins.property
     def part(self) -> Global___Part: ...
     @_builtins.property
@@ -243,10 +272,11 @@ class WriteRequest(_message.Message):
         part: Global___Part | None = ...,
         commit: Global___Ack | None = ...,
         checkpoint: _builtins.bool = ...,
+        prefix: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "part", b"part", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "commit", b"commit", "part", b"part", "row_bytes", b"row_bytes", "snapshot", b"snapshot", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "commit", b"commit", "part", b"part", "prefix", b"prefix", "row_bytes", b"row_bytes", "snapshot", b"snapshot", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["part", "commit"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015

@@ -45,6 +45,11 @@ class PlaceServiceStub:
                 request_serializer=baton_dot_v1_dot_transfer__pb2.ReadRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_transfer__pb2.Part.FromString,
                 _registered_method=True)
+        self.Prefixes = channel.unary_stream(
+                '/baton.v1.PlaceService/Prefixes',
+                request_serializer=baton_dot_v1_dot_transfer__pb2.WatchRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_transfer__pb2.PrefixNews.FromString,
+                _registered_method=True)
 
 
 class PlaceServiceServicer:
@@ -66,6 +71,13 @@ class PlaceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Prefixes(self, request, context):
+        """Lists the prefixes that can be read here, then each change, for as long as the place lives.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PlaceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +90,11 @@ def add_PlaceServiceServicer_to_server(servicer, server):
                     servicer.Read,
                     request_deserializer=baton_dot_v1_dot_transfer__pb2.ReadRequest.FromString,
                     response_serializer=baton_dot_v1_dot_transfer__pb2.Part.SerializeToString,
+            ),
+            'Prefixes': grpc.unary_stream_rpc_method_handler(
+                    servicer.Prefixes,
+                    request_deserializer=baton_dot_v1_dot_transfer__pb2.WatchRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_transfer__pb2.PrefixNews.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -145,6 +162,33 @@ class PlaceService:
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def Prefixes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baton.v1.PlaceService/Prefixes',
+            baton_dot_v1_dot_transfer__pb2.WatchRequest.SerializeToString,
+            baton_dot_v1_dot_transfer__pb2.PrefixNews.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class StoreServiceStub:
     """Accepts snapshots from the workers of its own node, and checkpoints from other stores.
@@ -179,7 +223,7 @@ class StoreServiceServicer:
 
     def Write(self, request_iterator, context):
         """Answers each part with rows for the writer to fill, and `commit` with an empty claim.
-        The snapshot is kept until the call ends. A checkpoint stays until it is dropped or crowded out.
+        The snapshot is kept until the call ends. A checkpoint or a prefix stays until it is crowded out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

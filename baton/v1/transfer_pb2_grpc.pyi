@@ -41,6 +41,8 @@ class PlaceServiceStub:
     """Streams a snapshot's parts as they become final. The blocks stay pinned while the call is open.
     The reader answers the last part when it has copied it; status OK then confirms that the pins held.
     """
+    Prefixes: _grpc.UnaryStreamMultiCallable[_transfer_pb2.WatchRequest, _transfer_pb2.PrefixNews]
+    """Lists the prefixes that can be read here, then each change, for as long as the place lives."""
 
 @_typing.type_check_only
 class PlaceServiceAsyncStub(PlaceServiceStub):
@@ -53,6 +55,8 @@ class PlaceServiceAsyncStub(PlaceServiceStub):
     """Streams a snapshot's parts as they become final. The blocks stay pinned while the call is open.
     The reader answers the last part when it has copied it; status OK then confirms that the pins held.
     """
+    Prefixes: _aio.UnaryStreamMultiCallable[_transfer_pb2.WatchRequest, _transfer_pb2.PrefixNews]  # type: ignore[assignment]
+    """Lists the prefixes that can be read here, then each change, for as long as the place lives."""
 
 class PlaceServiceServicer(metaclass=_abc_1.ABCMeta):
     """A place that holds snapshots: a worker's pool or a node's store."""
@@ -75,6 +79,14 @@ class PlaceServiceServicer(metaclass=_abc_1.ABCMeta):
         The reader answers the last part when it has copied it; status OK then confirms that the pins held.
         """
 
+    @_abc_1.abstractmethod
+    def Prefixes(
+        self,
+        request: _transfer_pb2.WatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.PrefixNews], _abc.AsyncIterator[_transfer_pb2.PrefixNews]]:
+        """Lists the prefixes that can be read here, then each change, for as long as the place lives."""
+
 def add_PlaceServiceServicer_to_server(servicer: PlaceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class StoreServiceStub:
@@ -86,7 +98,7 @@ class StoreServiceStub:
     def __new__(cls, channel: _aio.Channel) -> StoreServiceAsyncStub: ...
     Write: _grpc.StreamStreamMultiCallable[_transfer_pb2.WriteRequest, _transfer_pb2.Claim]
     """Answers each part with rows for the writer to fill, and `commit` with an empty claim.
-    The snapshot is kept until the call ends. A checkpoint stays until it is dropped or crowded out.
+    The snapshot is kept until the call ends. A checkpoint or a prefix stays until it is crowded out.
     """
     Fetch: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.FetchRequest, _transfer_pb2.Ack]
     """Reads a checkpoint from another store, and keeps it too."""
@@ -99,7 +111,7 @@ class StoreServiceAsyncStub(StoreServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Write: _aio.StreamStreamMultiCallable[_transfer_pb2.WriteRequest, _transfer_pb2.Claim]  # type: ignore[assignment]
     """Answers each part with rows for the writer to fill, and `commit` with an empty claim.
-    The snapshot is kept until the call ends. A checkpoint stays until it is dropped or crowded out.
+    The snapshot is kept until the call ends. A checkpoint or a prefix stays until it is crowded out.
     """
     Fetch: _aio.UnaryUnaryMultiCallable[_transfer_pb2.FetchRequest, _transfer_pb2.Ack]  # type: ignore[assignment]
     """Reads a checkpoint from another store, and keeps it too."""
@@ -115,7 +127,7 @@ class StoreServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transfer_pb2.Claim], _abc.AsyncIterator[_transfer_pb2.Claim]]:
         """Answers each part with rows for the writer to fill, and `commit` with an empty claim.
-        The snapshot is kept until the call ends. A checkpoint stays until it is dropped or crowded out.
+        The snapshot is kept until the call ends. A checkpoint or a prefix stays until it is crowded out.
         """
 
     @_abc_1.abstractmethod

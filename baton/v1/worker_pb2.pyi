@@ -38,9 +38,12 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     EVENT_KIND_LEFT: _EventKind.ValueType  # 5
     """Another decoder has read the snapshot, or another router has adopted it. No more tokens follow here."""
     EVENT_KIND_CHECKPOINTED: _EventKind.ValueType  # 6
+    EVENT_KIND_KEPT: _EventKind.ValueType  # 7
+    """The prefill worker's pool holds the prefix at this position; or it never will, for this request."""
+    EVENT_KIND_PASSED: _EventKind.ValueType  # 8
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
-    """After any but GRANTED and CHECKPOINTED, the worker holds nothing for the ticket."""
+    """After REFUSED, EVICTED, FAILED or LEFT, the worker holds nothing for the ticket."""
 
 EVENT_KIND_UNSPECIFIED: EventKind.ValueType  # 0
 EVENT_KIND_GRANTED: EventKind.ValueType  # 1
@@ -55,6 +58,9 @@ EVENT_KIND_FAILED: EventKind.ValueType  # 4
 EVENT_KIND_LEFT: EventKind.ValueType  # 5
 """Another decoder has read the snapshot, or another router has adopted it. No more tokens follow here."""
 EVENT_KIND_CHECKPOINTED: EventKind.ValueType  # 6
+EVENT_KIND_KEPT: EventKind.ValueType  # 7
+"""The prefill worker's pool holds the prefix at this position; or it never will, for this request."""
+EVENT_KIND_PASSED: EventKind.ValueType  # 8
 Global___EventKind: _TypeAlias = EventKind  # noqa: Y015
 
 class _WorkerState:
@@ -105,13 +111,16 @@ class Command(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     FINAL_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     """One placement of one request: its id and epoch. Messages about any other are ignored."""
     final: _builtins.bool
     """With a cancel: the request will not be placed again, so its checkpoints can go."""
+    keep: _builtins.int
+    """Adds a position to the `keep` of a prompt that has started."""
     @_builtins.property
     def start(self) -> Global___Start:
-        """Unset: cancel."""
+        """With neither this nor `keep`: cancel."""
 
     def __init__(
         self,
@@ -119,10 +128,11 @@ class Command(_message.Message):
         ticket: _builtins.str = ...,
         start: Global___Start | None = ...,
         final: _builtins.bool = ...,
+        keep: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "start", b"start", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "keep", b"keep", "start", b"start", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,6 +155,10 @@ class Start(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     RESUMABLE_FIELD_NUMBER: _builtins.int
     ADOPT_FIELD_NUMBER: _builtins.int
+    PREFIXES_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    COLD_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """Prompt and output so far."""
     max_tokens: _builtins.int
@@ -157,6 +171,10 @@ class Start(_message.Message):
     """Its client can go on through another router."""
     adopt: _builtins.bool
     """The decoder has this ticket from another router. It sends the tokens that the client lacks, or refuses."""
+    cold: _builtins.bool
+    """Prefill only: start from no prefix, since one may be why it failed."""
+    cached_tokens: _builtins.int
+    """Prefill only: how many tokens the router expects it not to compute."""
     @_builtins.property
     def request(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """vLLM's EngineCoreRequest, in its own MessagePack frames."""
@@ -168,6 +186,14 @@ class Start(_message.Message):
     @_builtins.property
     def checkpoint(self) -> Global___Checkpoint:
         """A prefill worker starts from it. A decoder drops it once it has made a newer one."""
+
+    @_builtins.property
+    def prefixes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prefix]:
+        """Prefill only: other places that hold a prefix of the prompt, best first."""
+
+    @_builtins.property
+    def keep(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Prefill only: positions at which to keep a prefix, besides the prompt's end."""
 
     def __init__(
         self,
@@ -181,14 +207,44 @@ class Start(_message.Message):
         checkpoint: Global___Checkpoint | None = ...,
         resumable: _builtins.bool = ...,
         adopt: _builtins.bool = ...,
+        prefixes: _abc.Iterable[Global___Prefix] | None = ...,
+        keep: _abc.Iterable[_builtins.int] | None = ...,
+        cold: _builtins.bool = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt", b"adopt", "checkpoint", b"checkpoint", "max_tokens", b"max_tokens", "output_token_ids", b"output_token_ids", "predecessor", b"predecessor", "request", b"request", "resumable", b"resumable", "source", b"source", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt", b"adopt", "cached_tokens", b"cached_tokens", "checkpoint", b"checkpoint", "cold", b"cold", "keep", b"keep", "max_tokens", b"max_tokens", "output_token_ids", b"output_token_ids", "predecessor", b"predecessor", "prefixes", b"prefixes", "request", b"request", "resumable", b"resumable", "source", b"source", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Prefix(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLACE_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    COST_TOKENS_FIELD_NUMBER: _builtins.int
+    place: _builtins.str
+    position: _builtins.int
+    cost_tokens: _builtins.int
+    """How many tokens could be computed in the time that it takes to fetch."""
+    def __init__(
+        self,
+        *,
+        place: _builtins.str = ...,
+        position: _builtins.int = ...,
+        cost_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_tokens", b"cost_tokens", "place", b"place", "position", b"position"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prefix: _TypeAlias = Prefix  # noqa: Y015
 
 @_typing.final
 class Checkpoint(_message.Message):
@@ -290,9 +346,12 @@ class Event(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     kind: Global___EventKind.ValueType
     detail: _builtins.str
+    position: _builtins.int
+    """Of KEPT and PASSED."""
     @_builtins.property
     def checkpoint(self) -> Global___Checkpoint: ...
     def __init__(
@@ -302,10 +361,11 @@ class Event(_message.Message):
         kind: Global___EventKind.ValueType = ...,
         detail: _builtins.str = ...,
         checkpoint: Global___Checkpoint | None = ...,
+        position: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "detail", b"detail", "kind", b"kind", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "detail", b"detail", "kind", b"kind", "position", b"position", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -430,13 +490,15 @@ class Load(_message.Message):
     beat: _builtins.int
     """Changes twice a second, so that a worker that lives is never silent."""
     retracted: _builtins.int
-    """Decode only: streams that wait in the store, and where checkpoints go."""
+    """Decode only: streams that wait in the store."""
     @_builtins.property
     def counters(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Totals since the worker started, by metric name."""
 
     @_builtins.property
-    def stores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def stores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its node's store, and the one that gets copies of its checkpoints."""
+
     def __init__(
         self,
         *,

@@ -51,12 +51,13 @@ class Checkpoints:
         yield from engine.until(lambda: resident in engine.running and resident.settled >= position)
         if resident.settled > position:
             raise MoveError("the stream had passed the boundary")
-        departures, snapshot = resident.departures, store.write(Cache.of(resident), clock.now_s)
+        departures, snapshot = resident.departures, store.write(Cache.of(self._world, resident), clock.now_s)
         try:
             yield from self._copy(snapshot.written_bytes)
             if resident.departures != departures:
                 raise MoveError("the request has left its source")
             store.keep(name, snapshot, clock.now_s)
+            store.keep_prefix(snapshot, name)
         finally:
             store.release(snapshot)
 
@@ -75,7 +76,7 @@ class Checkpoints:
         else:
             self._drop(last)
         latest = self._latest[job] = pb.Checkpoint(ticket=job.ticket, position=position, stores=stores)
-        job.tell(pb.EVENT_KIND_CHECKPOINTED, latest)
+        job.tell(pb.EVENT_KIND_CHECKPOINTED, checkpoint=latest)
         self._worker.announce()
 
     def _drop(self, checkpoint: pb.Checkpoint | None) -> None:

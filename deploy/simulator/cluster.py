@@ -26,9 +26,8 @@ class Cluster:
         self.nodes = [Node(self.new_store()) for _ in range(scenario.nodes)]
         for number, node in enumerate(self.nodes if scenario.nodes > 1 else ()):
             node.backup = self.nodes[(number + 1) % scenario.nodes]
-        self.node_of: dict[Worker, Node] = {}
-        for _ in range(scenario.prefill.workers):
-            self.start("prefill", self.nodes[0])
+        for number in range(scenario.prefill.workers):
+            self.start("prefill", self.nodes[(scenario.decode.workers + number) % scenario.nodes])
         for number in range(scenario.decode.workers):
             self.start("decode", self.nodes[number % scenario.nodes])
         self._max_tokens = min(worker.info.max_tokens for worker in self.workers.values())
@@ -43,10 +42,10 @@ class Cluster:
         name, world = f"{role}-{len(self.workers)}", self._world
         worker: Worker
         if role == "prefill":
-            worker = Prefiller(world, name, self.stores)
+            worker = Prefiller(world, name, node, self.stores, self.workers)
         else:
             worker = Decoder(world, name, node, self.stores, self.workers)
-        self.workers[name], self.node_of[worker] = worker, node
+        self.workers[name] = worker
         self.replace(worker, world.scenario.faults.restart_s)
         for router in self.routers:
             router.connect(worker)
@@ -56,7 +55,7 @@ class Cluster:
 
         def on_death() -> None:
             if after_s < math.inf:
-                self._world.clock.after(after_s, self.start, worker.role, self.node_of[worker])
+                self._world.clock.after(after_s, self.start, worker.role, worker.node)
 
         worker.on_death = on_death
 

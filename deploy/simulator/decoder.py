@@ -23,8 +23,8 @@ class Decoder(Worker):
     def __init__(
         self, world: World, name: str, node: Node, stores: Mapping[str, Store], sources: Mapping[str, Worker]
     ) -> None:
-        super().__init__(world, name, "decode")
-        self._node, self._sources, self._clock = node, sources, world.clock
+        super().__init__(world, name, "decode", node)
+        self._sources, self._clock = sources, world.clock
         info, scenario = self.info, world.scenario
         self._policy = DecodePolicy(
             info.total_blocks,
@@ -41,7 +41,9 @@ class Decoder(Worker):
         self._failed_save_s = -math.inf
 
     def admit(self, job: Job) -> bool:
-        if not self._policy.admit(job.ticket, job.start.tokens, job.start.max_tokens):
+        if not self._policy.admit(
+            job.ticket, job.start.tokens, job.start.max_tokens, bool(job.start.predecessor)
+        ):
             return False
         residents = [job.resident, *(other.resident for other in self.jobs.values())]
         blocks = sum(r.blocks or self.pool.blocks_at(r.tokens, r.tokens) for r in residents if not r.gone)
@@ -56,7 +58,7 @@ class Decoder(Worker):
         while True:
             yield job.turn
             self.engine.pause(resident, job)
-            store = self._node.store
+            store = self.node.store
             with ExitStack() as stored:
                 try:
                     snapshot = yield from self._save(job, store, stored)
@@ -104,8 +106,7 @@ class Decoder(Worker):
         self._decide()
 
     def load(self) -> pb.Load:
-        stores = [node.store.address for node in (self._node, self._node.backup) if node]
-        return pb.Load(room_blocks=self._policy.room_blocks, retracted=self._policy.retracted, stores=stores)
+        return pb.Load(room_blocks=self._policy.room_blocks, retracted=self._policy.retracted)
 
     def on_shortage(self) -> None:
         self.world.counts["shortages"] += 1
@@ -170,7 +171,7 @@ class Decoder(Worker):
         if not self.world.scenario.store_rows:
             raise StoreFullError("there is no store")
         yield from self.engine.until(lambda: resident.settled == resident.scheduled)
-        snapshot = store.write(Cache.of(resident))
+        snapshot = store.write(Cache.of(self.world, resident))
         stored.callback(store.release, snapshot)
         yield from self._copy(snapshot.written_bytes)
         store.commit(snapshot)

@@ -16,6 +16,7 @@ class Engine:
     def __init__(
         self,
         world: World,
+        name: str,
         process: Process,
         pool: BlockPool,
         cost: Step,
@@ -30,7 +31,7 @@ class Engine:
         self.chunk_tokens = 0
         self._in_flight = deque[tuple[Batch, float]]()
         self._waiters: list[Signal] = []
-        self._process = process
+        self._name, self._process = name, process
         self.is_hung = self._step_is_held = False
 
     def run(self, resident: Resident) -> None:
@@ -114,6 +115,7 @@ class Engine:
             else:
                 self._on_shortage()
         if batch:
+            self._world.loads[self._name] += batch_tokens - budget
             self._in_flight.append((batch, self._cost.seconds(batch_tokens - budget, pairs)))
         return bool(batch)
 

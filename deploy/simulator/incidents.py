@@ -53,11 +53,11 @@ class Incidents:
 
     def _lose_node(self, node: Node, lasts_s: float) -> None:
         cluster = self._cluster
-        node.store.alive = False
+        node.store.die()
         if lasts_s < math.inf:
             self._clock.after(lasts_s, self._replace_store, node)
         for worker in cluster.living("decode"):
-            if cluster.node_of[worker] is node:
+            if worker.node is node:
                 cluster.replace(worker, lasts_s)
                 worker.die()
 

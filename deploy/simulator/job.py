@@ -1,6 +1,7 @@
 """One placement of one request on a worker. Mirrors `engine.job`."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from baton.v1 import worker_pb2 as pb
 from deploy.simulator.clock import Signal, Task
@@ -20,7 +21,11 @@ class Job:
     has_stepped: bool = False
     failed: bool = False
     final: bool = False
+    # Where its prefill began.
+    origin: int = 0
+    # The positions at which it has yet to keep a prefix.
+    keep: set[int] = field(default_factory=set)
 
-    def tell(self, kind: pb.EventKind.ValueType, checkpoint: pb.Checkpoint | None = None) -> None:
+    def tell(self, kind: pb.EventKind.ValueType, **fields: Any) -> None:
         if self.link:
-            self.link.event(self.ticket, kind, checkpoint)
+            self.link.event(pb.Event(ticket=self.ticket, kind=kind, **fields))

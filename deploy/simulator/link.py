@@ -1,6 +1,6 @@
 """The connection between one router and one worker, and what goes wrong on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,13 +19,18 @@ class Start(NamedTuple):
     predecessor: str
     checkpoint: pb.Checkpoint | None
     adopt: bool
+    prefixes: Sequence[pb.Prefix]
+    keep: tuple[int, ...]
+    cold: bool
+    cached_tokens: int
 
 
 class Command(NamedTuple):
     ticket: str
-    # Unset: cancel.
+    # With neither this nor `keep`: cancel.
     start: Start | None = None
     final: bool = False
+    keep: int = 0
 
 
 class Output(NamedTuple):
@@ -81,12 +86,9 @@ class Link:
             self._command(command)
         self._echo(command.ticket, lambda: self._command(command))
 
-    def event(
-        self, ticket: str, kind: pb.EventKind.ValueType, checkpoint: pb.Checkpoint | None = None
-    ) -> None:
-        event = pb.Event(ticket=ticket, kind=kind, checkpoint=checkpoint)
+    def event(self, event: pb.Event) -> None:
         self.report.events += [event] * (1 + self._world.happens(self._faults.duplicates, "duplicates"))
-        self._echo(ticket, lambda: self._send(Report(events=[event])))
+        self._echo(event.ticket, lambda: self._send(Report(events=[event])))
 
     def flush(self, load: pb.Load) -> None:
         report = self.report

@@ -30,7 +30,7 @@ class Orphans:
             granted = self._hand_over(job, known, link)
             self._worker.announce()  # The answer can leave in a later report than the backlog.
         self._world.counts["adoptions" if granted else "refused adoptions"] += 1
-        link.event(ticket, pb.EVENT_KIND_GRANTED if granted else pb.EVENT_KIND_REFUSED)
+        link.event(pb.Event(ticket=ticket, kind=pb.EVENT_KIND_GRANTED if granted else pb.EVENT_KIND_REFUSED))
         self._worker.announce()
 
     def _hand_over(self, job: Job, known: list[int], link: Link) -> bool:

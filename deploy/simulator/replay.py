@@ -14,11 +14,12 @@ MAX_STORE_ROWS = 1 << 24
 def replay_of(
     requests: Sequence[Request], config: Config, prefill: int | None = None, decode: int | None = None
 ) -> Scenario:
-    """`prefill` and `decode` replace the configured numbers of workers."""
+    """`prefill` and `decode` replace the configured numbers of workers. Each has a node of its own."""
+    pools = _pool(config, "prefill", prefill), _pool(config, "decode", decode)
     return Scenario(
         requests,
-        _pool(config, "prefill", prefill),
-        _pool(config, "decode", decode),
+        *pools,
+        nodes=sum(pool.workers for pool in pools),
         store_rows=min(config.store.bytes // V4_FLASH.row_bytes, MAX_STORE_ROWS),
         router=config.router,
         health=config.health,

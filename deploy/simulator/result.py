@@ -15,6 +15,8 @@ class Result:
     longest_queue: int
     # How long all decoders' pools would have to be full for as much use.
     full_pool_s: float
+    # By worker, the tokens that it computed.
+    loads: Counter[str]
 
     @property
     def outcomes(self) -> Counter[Outcome]:
@@ -38,6 +40,15 @@ class Result:
     def worst_gap_s(self) -> float:
         return max(client.worst_gap_s for client in self.clients)
 
+    @property
+    def reuse(self) -> float:
+        prompts = sum(client.request.prompt_tokens for client in self.clients if client.tokens)
+        return self.counts["cached tokens"] / (prompts or 1)
+
+    def skew(self, role: str) -> float:
+        loads = [tokens for worker, tokens in self.loads.items() if worker.startswith(role)]
+        return max(loads) * len(loads) / sum(loads) if any(loads) else 1
+
     def wait_s(self, percent: float) -> float:
         """For the first token."""
         return percentile([client.wait_s for client in self.clients if client.tokens], percent)
@@ -60,6 +71,10 @@ class Result:
             "worst stall": f"{self.worst_gap_s:,.3f} s",
             "retractions": f"{self.counts['retractions']:,}",
             "recomputed tokens": f"{self.counts['recomputed tokens']:,}",
+            "prompt tokens reused": f"{self.reuse:.1%}",
+            "busiest worker over the mean, P / D": " / ".join(
+                f"{self.skew(role):.2f}" for role in ("prefill", "decode")
+            ),
             "longest queue": f"{self.longest_queue:,}",
             "decode pool use": f"{self.pool_use:.1%}",
         }

@@ -8,10 +8,12 @@ from deploy.simulator import link
 from deploy.simulator.blame import Blame
 from deploy.simulator.client import Client, Outcome
 from deploy.simulator.link import Command, Link, Output, Report
+from deploy.simulator.prefiller import Prefiller
+from deploy.simulator.store import Store
 from deploy.simulator.worker import Worker
 from deploy.simulator.world import ViolationError, World
 from router.dispatcher import Dispatcher
-from router.orders import Cancel, Fail, Order, Start
+from router.orders import Cancel, Fail, Keep, Order, Start
 from router.stream import Stage, Stream
 
 # As in `router.links`.
@@ -25,6 +27,9 @@ class Router:
         for output_tokens in world.scenario.history:
             forecast.observe(output_tokens)
         self._dispatcher = Dispatcher[Output](world.scenario.router, forecast, world.scenario.health)
+        reuse = self._dispatcher.reuse
+        reuse.worth_tokens, reuse.fetch_tokens = world.scenario.worth_tokens, world.scenario.fetch_tokens
+        self._followed: set[Store] = set()
         self._blame = Blame(world)
         self.alive = True
         self.links: dict[Worker, Link] = {}
@@ -87,6 +92,7 @@ class Router:
         client.calls += 1
         name, now_s = f"{client.number:07}-{client.calls}", self._clock.now_s
         stream = Stream(name, request.prompt_tokens, limit, now_s, request.priority, request.tenant)
+        stream.names = self._world.prompt_names(client.number)
         self.streams[client], self._callers[stream] = stream, client
         return stream
 
@@ -136,10 +142,23 @@ class Router:
         self.links[worker], self._workers[worker.name] = connection, worker
         worker.links.append(connection)
         self._dispatcher.placement.join(worker.info, worker.report_load())
+        self._follow(worker.node.store)
+        if isinstance(worker, Prefiller):
+            self._follow(worker.cache)
         self._blame.roles(len({other.role for other in self.links}))
         for ticket in self._left_behind.pop(worker.name, ()):
             connection.command(Command(ticket))
         self._act()
+
+    def _follow(self, place: Store) -> None:
+        def hear(kept: list[bytes], dropped: list[bytes]) -> None:
+            update = self._dispatcher.reuse.index.update
+            self._clock.after(self._world.scenario.costs.message_s, update, place.address, kept, dropped)
+
+        if place not in self._followed:
+            self._followed.add(place)
+            place.watchers.append(hear)
+        hear(list(place.prefixes), [])
 
     def _on_loss(self, worker: Worker) -> None:
         connection, poison = self.links.pop(worker), worker.poison
@@ -190,6 +209,8 @@ class Router:
                     self.links[self._workers[worker]].command(Command(ticket, self._describe(order)))
                     if stream.on_trial:
                         self._blame.check_apart(worker, self._dispatcher.placement.members[worker].streams)
+                case Keep(worker, ticket, position) if connection := self.links.get(self._workers[worker]):
+                    connection.command(Command(ticket, keep=position))
                 case Cancel(worker, ticket, final) if connection := self.links.get(self._workers[worker]):
                     connection.command(Command(ticket, final=final))
                 case Cancel(worker, ticket):
@@ -210,6 +231,10 @@ class Router:
             order.predecessor,
             stream.checkpoint,
             order.adopt,
+            order.prefixes,
+            stream.keep,
+            stream.on_trial,
+            stream.skipped_tokens,
         )
 
     def _blame_stops(self, orders: list[Order]) -> None:

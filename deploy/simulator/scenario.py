@@ -9,7 +9,9 @@ from typing import NamedTuple
 from baton.config import HealthConfig, Role, RouterConfig
 from deploy.simulator.costs import H200, V4_FLASH, Costs
 from kvtransfer.layout import Layout
+from prefill.policy import WORTH_TOKENS
 from router.forecast import Forecast
+from router.reuse import FETCH_TOKENS
 
 
 class Poison(NamedTuple):
@@ -31,6 +33,8 @@ class Request:
     priority: int = 0
     # How many of its first tokens are those of every other prompt.
     shared_tokens: int = 0
+    # From a trace: equal numbers stand for equal blocks. The rest of such a prompt is not kept for others.
+    block_ids: Sequence[int] | None = None
     # The client leaves this long after it arrived.
     patience_s: float | None = None
     # After this many tokens, the client reads nothing for this many seconds.
@@ -92,13 +96,15 @@ class Scenario:
     decode: Pool
     # Of each node's store.
     store_rows: int
-    # The decoders are dealt out to these. Each node's checkpoints are copied to the next.
+    # The workers are dealt out to these, decoders first. Each node's checkpoints are copied to the next.
     nodes: int = 1
     routers: int = 1
     router: RouterConfig = field(default_factory=RouterConfig)
     health: HealthConfig = field(default_factory=HealthConfig)
     max_stall_s: float = 1
     checkpoint_tokens: int = 256
+    worth_tokens: int = WORTH_TOKENS
+    fetch_tokens: int = FETCH_TOKENS
     orphan_s: float = 30
     batch_tokens: int = 8192
     steps_in_flight: int = 2

@@ -63,6 +63,8 @@ def scenario_of(seed: int) -> Scenario:
         health=HealthConfig(suspect_s=1, kill_s=4, outage_s=rng.choice((0.5, 5, 5))),
         max_stall_s=rng.choice((0.3, 0.5)),
         checkpoint_tokens=rng.choice((0, 1, 1, 2)) * block,
+        worth_tokens=block,
+        fetch_tokens=block // 2,
         orphan_s=rng.choice((0.1, 30)),
         batch_tokens=batch_tokens,
         steps_in_flight=steps_in_flight,
@@ -91,7 +93,7 @@ def _request(rng: random.Random, block: int, longest_output: int) -> Request:
         max_output_tokens=rng.choice((None, None, output_tokens)),
         tenant=rng.choice("aab"),
         priority=rng.choice((0, 0, 0, 1)),
-        shared_tokens=rng.choice((0, 0, 2 * block)),
+        shared_tokens=rng.choice((0, block, 2 * block, 8 * block)),
         patience_s=math.exp(rng.uniform(-9, 1) if rng.random() < 0.5 else rng.uniform(-2, 1))
         if rng.random() < 0.25
         else None,

@@ -1,5 +1,7 @@
 """Runs a scenario to its end, and checks that nothing is left."""
 
+from collections import Counter
+
 from deploy.simulator.calls import Calls
 from deploy.simulator.client import Client
 from deploy.simulator.cluster import Cluster
@@ -38,4 +40,5 @@ def simulate(scenario: Scenario) -> Result:
         +world.counts,
         longest_queue=max(router.longest_queue for router in cluster.routers),
         full_pool_s=sum(pool.block_seconds / pool.total_blocks for pool in pools) / scenario.decode.workers,
+        loads=Counter({name: world.loads[name] for name in cluster.workers}),
     )

@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from baton.v1.transfer_pb2 import Block, Part
 from deploy.simulator.pool import Resident
-from deploy.simulator.world import ViolationError
+from deploy.simulator.world import ViolationError, World
 from kvtransfer.errors import MoveError
 from kvtransfer.layout import Layout
 from kvtransfer.shelf import Shelf
@@ -16,16 +17,12 @@ from kvtransfer.shelf import Shelf
 class Cache(NamedTuple):
     """What a snapshot is of."""
 
-    request: int
-    common_blocks: int
+    names: list[bytes]
     position: int
 
     @classmethod
-    def of(cls, resident: Resident) -> "Cache":
-        return cls(resident.request, resident.common_blocks, resident.settled)
-
-    def name(self, index: int) -> bytes:
-        return b"%d/%d" % (-1 if index < self.common_blocks else self.request, index)
+    def of(cls, world: World, resident: Resident) -> "Cache":
+        return cls(world.names(resident.request, resident.settled), resident.settled)
 
 
 class Snapshot(NamedTuple):
@@ -40,17 +37,20 @@ class Snapshot(NamedTuple):
 class Store:
     def __init__(self, address: str, rows: int, layout: Layout) -> None:
         self.address, self.alive = address, True
-        self._shelf, self._layout, self._rows = Shelf(rows), layout, rows
+        self._shelf, self._layout, self._rows = Shelf(rows, self._on_prefix), layout, rows
         self._contents: dict[int, object] = {}
         self._holders = Counter[int]()
         self._checkpoints: dict[str, Snapshot] = {}  # Oldest first.
+        self.prefixes: dict[bytes, Snapshot] = {}
+        # Each hears of the prefixes kept and dropped.
+        self.watchers: list[Callable[[list[bytes], list[bytes]], None]] = []
 
     def write(self, cache: Cache, checkpoint_s: float = math.inf) -> Snapshot:
         """Holds its rows until `release`. Raises StoreFullError."""
         self._answer()
         layout, position = self._layout, cache.position
         blocks = [
-            Block(group=number, name=cache.name(index) if is_full_body else b"")
+            Block(group=number, name=cache.names[index] if is_full_body else b"")
             for number, group in enumerate(layout.groups)
             for index in group.live(position)
             for is_full_body in [not group.reach_tokens and index < position // group.block_tokens]
@@ -84,12 +84,25 @@ class Store:
             self._let_go(replaced)
         self._checkpoints[name] = snapshot
 
-    def open(self, name: str) -> Snapshot:
-        """Holds a checkpoint's rows until `release`."""
+    def keep_prefix(self, snapshot: Snapshot, checkpoint: str = "") -> None:
+        self.commit(snapshot)
+        self._shelf.keep_prefix(Part(blocks=snapshot.blocks), checkpoint)
+        self._holders.update(snapshot.rows)
+        if replaced := self.prefixes.get(name := snapshot.cache.names[-1]):
+            self._let_go(replaced)
+        self.prefixes[name] = snapshot
+
+    def die(self) -> None:
+        self.alive = False
+        for watcher in self.watchers:
+            watcher([], list(self.prefixes))
+
+    def open(self, name: str | bytes) -> Snapshot:
+        """Holds the rows of a checkpoint, or of a prefix, until `release`."""
         self._answer()
-        if not self._shelf.checkpoint(name):
+        if not (self._shelf.checkpoint(name) if isinstance(name, str) else self._shelf.prefix(name)):
             raise MoveError("the store has no such snapshot")
-        snapshot = self._checkpoints[name]
+        snapshot = self._checkpoints[name] if isinstance(name, str) else self.prefixes[name]
         self._shelf.hold(snapshot.rows)
         self._holders.update(snapshot.rows)
         return snapshot
@@ -115,9 +128,17 @@ class Store:
         stale = list(self._checkpoints)
         for name in stale:
             self.drop(name)
+        for prefix in list(self.prefixes):
+            self._shelf.drop_prefix(prefix)
         if self._holders:
             raise ViolationError(f"the store still holds {len(self._holders)} rows")
         return len(stale) if self.alive else 0
+
+    def _on_prefix(self, name: bytes, kept: bool) -> None:
+        if not kept:
+            self._let_go(self.prefixes.pop(name))
+        for watcher in self.watchers:
+            watcher([name] * kept, [name] * (not kept))
 
     def _answer(self) -> None:
         if not self.alive:

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TextIO
 
+from deploy.simulator.costs import V4_FLASH
 from deploy.simulator.scenario import Request
 
 MAX_LINES = 2_000_000
@@ -21,8 +22,10 @@ MAX_TITLE_LINES = 20
 MOONCAKE_FIELDS = ("timestamp", "input_length", "output_length")
 AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 
-# Seconds, prompt tokens and output tokens.
-Row = tuple[float, int, int]
+MOONCAKE_BLOCK_TOKENS = 512
+
+# Seconds, prompt tokens, output tokens and the prompt's blocks.
+Row = tuple[float, int, int, list[int] | None]
 
 
 class TraceError(ValueError):
@@ -49,7 +52,9 @@ def read_trace(path: Path, speed: float = 1) -> list[Request]:
     first_s = rows[0][0]
     if rows[-1][0] - first_s > MAX_SPAN_DAYS * 86_400:
         raise TraceError(f"{path}: its times span more than {MAX_SPAN_DAYS} days")
-    return [Request((time_s - first_s) / speed, prompt, output) for time_s, prompt, output in rows]
+    return [
+        Request((at_s - first_s) / speed, prompt, output, block_ids=ids) for at_s, prompt, output, ids in rows
+    ]
 
 
 class _Lines:
@@ -90,7 +95,17 @@ def _mooncake_row(line: str) -> Row:
     if not 0 <= (time_s := _number(time_ms) / 1000) < float("inf"):
         raise ValueError(f"timestamp should be a number of milliseconds, not {time_ms!r:.60}")
     prompt, output = map(_tokens, MOONCAKE_FIELDS[1:], counts)
-    return time_s, prompt, output
+    return time_s, prompt, output, _block_ids(fields.get("hashids"), prompt)
+
+
+def _block_ids(hash_ids: object, prompt_tokens: int) -> list[int] | None:
+    """A last block that is not full has an id of its own, which says nothing of the tokens in it."""
+    if hash_ids is None:
+        return None
+    if not isinstance(hash_ids, list) or any(type(number) is not int for number in hash_ids):
+        raise ValueError(f"hash_ids should be a list of integers, not {hash_ids!r:.60}")
+    parts = range(MOONCAKE_BLOCK_TOKENS // V4_FLASH.block_tokens)
+    return [number for number in hash_ids[: prompt_tokens // MOONCAKE_BLOCK_TOKENS] for _ in parts]
 
 
 def _azure_rows(lines: Iterator[str]) -> Iterator[Row]:
@@ -107,7 +122,7 @@ def _azure_rows(lines: Iterator[str]) -> Iterator[Row]:
         except ValueError:
             raise ValueError(f"TIMESTAMP should be like 2023-11-16 18:15:46.68, not {time!r:.60}") from None
         prompt, output = map(_tokens, AZURE_COLUMNS[1:], counts)
-        yield moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), prompt, output
+        yield moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), prompt, output, None
 
 
 def _header(lines: Iterator[str]) -> tuple[str, list[str]]:

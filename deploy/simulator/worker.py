@@ -11,6 +11,7 @@ from deploy.simulator.engine import Engine
 from deploy.simulator.job import Job
 from deploy.simulator.link import Command, Link, Output, Start
 from deploy.simulator.pool import BlockPool, Resident
+from deploy.simulator.store import Node
 from deploy.simulator.world import ViolationError, World
 from kvtransfer.errors import MoveError
 
@@ -20,10 +21,11 @@ DRAIN_POLL_S = 0.01
 
 
 class Worker(ABC):
-    def __init__(self, world: World, name: str, role: Role, scratch_blocks: int = 0) -> None:
+    def __init__(self, world: World, name: str, role: Role, node: Node, scratch_blocks: int = 0) -> None:
         scenario = world.scenario
         size = getattr(scenario, role)
         self.world, self.name, self.role, self.alive = world, name, role, True
+        self.node = node
         self.jobs: dict[str, Job] = {}
         self.links: list[Link] = []
         self.on_death: Callable[[], None] = lambda: None
@@ -36,7 +38,7 @@ class Worker(ABC):
         self.pool = BlockPool(name, size.blocks, scenario.layout, world.clock)
         cost = getattr(scenario.costs, role)
         self.engine = Engine(
-            world, self.process, self.pool, cost, role == "prefill", self._on_step, self.on_shortage
+            world, name, self.process, self.pool, cost, role == "prefill", self._on_step, self.on_shortage
         )
         self.info = pb.WorkerInfo(
             id=name,
@@ -78,6 +80,9 @@ class Worker(ABC):
 
     def adopt(self, link: Link, ticket: str, known: list[int]) -> None:
         raise ViolationError(f"{self.name} was asked for {ticket}, but keeps no orphans")
+
+    def keep(self, job: Job, position: int) -> None:
+        raise ViolationError(f"{self.name} was asked to keep a prefix")
 
     # What befalls it.
 
@@ -130,6 +135,7 @@ class Worker(ABC):
 
     def report_load(self) -> pb.Load:
         load = self.load()
+        load.stores.extend(node.store.address for node in (self.node, self.node.backup) if node)
         load.running, load.beat = len(self.jobs), self._beats
         if self._stalled_s > self.world.scenario.health.suspect_s:
             load.state = pb.WORKER_STATE_SUSPECT
@@ -160,8 +166,11 @@ class Worker(ABC):
             for job in [job for job in self.jobs.values() if job.link is link]:
                 self.abandon(job)
             return
-        ticket, start, final = command
-        if start is None:
+        ticket, start, final, keep = command
+        if keep:
+            if known := self.jobs.get(ticket):
+                self.keep(known, keep)
+        elif start is None:
             if (known := self.jobs.get(ticket)) and known.link in (link, None):
                 known.final |= final
                 known.task.cancel()

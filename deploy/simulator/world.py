@@ -1,11 +1,13 @@
 """What all parts of one simulation share."""
 
+import hashlib
 import math
 import random
 from collections import Counter
 
 from deploy.simulator.clock import Clock
 from deploy.simulator.scenario import Scenario
+from prefill.policy import last_boundary
 
 VOCABULARY = 1_000_003
 
@@ -33,6 +35,25 @@ class World:
         self.last_step_s = 0.0
         # Until when some worker is hung or frozen.
         self.stopped_until_s = -math.inf
+        # By worker, the tokens that it has computed.
+        self.loads = Counter[str]()
+        self._names: dict[int, list[bytes]] = {}
+
+    def names(self, number: int, position: int) -> list[bytes]:
+        """Of a request's body blocks that are full at this position."""
+        request, size = self.scenario.requests[number], self.scenario.layout.block_tokens
+        names, ids = self._names.setdefault(number, []), request.block_ids or ()
+        for index in range(len(names), position // size):
+            is_common = (index + 1) * size <= min(request.shared_tokens, request.prompt_tokens)
+            name = ("traced", ids[index]) if index < len(ids) else -1 if is_common else number
+            names.append(hashlib.sha1(repr((name, index)).encode()).digest())
+        return names[: position // size]
+
+    def prompt_names(self, number: int) -> list[bytes]:
+        """Of the blocks that its prefill could skip."""
+        request = self.scenario.requests[number]
+        names = self.names(number, last_boundary(request.prompt_tokens, self.scenario.layout.block_tokens))
+        return names if request.block_ids is None else names[: len(request.block_ids)]
 
     def happens(self, chance: float, name: str) -> bool:
         if not chance or self.random.random() >= chance:

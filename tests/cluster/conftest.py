@@ -9,7 +9,11 @@ MAIN = {
     "prefill": {"pool_bytes": "256MiB", "engine": OVERLAPPED},
     "decode": {"pool_bytes": "24MiB", "max_stall_s": 0.2, "engine": OVERLAPPED},
     "store": {"bytes": "256MiB"},
-    "router": {"max_queued_requests": 48, "slow_reader_s": 1},
+    "router": {
+        "max_queued_requests": 48,
+        "slow_reader_s": 1,
+        "cache_groups": {"ann": "friends", "bob": "friends"},
+    },
 }
 
 

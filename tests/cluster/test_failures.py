@@ -6,13 +6,13 @@ import signal
 
 import grpc
 import pytest
-from running import SEEDED, TAPPED, eventually, job, outgrowing, running
+from running import SEEDED, TAPPED, eventually, job, outgrowing, prompt, running
 
 from baton import BatonError
 
 CRAMPED = {
     # Room for the longest prompt only chunk by chunk, and for little beside it.
-    "prefill": {"pool_bytes": "36MiB", "engine": TAPPED},
+    "prefill": {"replicas": 2, "pool_bytes": "36MiB", "engine": TAPPED},
     "decode": {"pool_bytes": "24MiB", "engine": TAPPED},
     "store": {"bytes": "1MiB"},
     "health": {"outage_s": 1},
@@ -30,6 +30,20 @@ async def test_prompts_that_fit_the_prefill_pool_only_chunk_by_chunk(cluster, pl
     with cluster.counting() as counts:
         assert await cluster.answers(jobs) == plain.answers(jobs)
     assert counts["computed_tokens/prefill"] == sum(len(tokens) for tokens, _ in jobs)
+
+
+async def test_a_prefix_is_fetched_from_the_other_prefill_worker_and_forgotten_with_it(cluster, plain):
+    prefix = prompt(512, "peers")
+    jobs = [(prefix + own, sampling) for own, sampling in (job(1, 2), job(600, 2), job(601, 2, SEEDED))]
+    with cluster.counting() as counts:
+        await cluster.answer(*jobs[0])
+        answers = await cluster.answers(jobs[1:])
+    assert answers == plain.answers(jobs[1:])
+    assert [answer.cached_tokens for answer in answers] == [512, 512] and counts["fetched_prefixes"] == 1
+
+    known = cluster.metrics()["known_prefixes"]
+    os.kill(cluster.workers("prefill")[0].pid, signal.SIGKILL)
+    await eventually(lambda: 0 < cluster.metrics()["known_prefixes"] < known)
 
 
 async def test_with_the_store_full_too_victims_are_prefilled_again(cluster, plain):

@@ -31,7 +31,7 @@ async def test_streams_take_turns_in_the_store_and_come_back_exact(cluster, plai
 
 async def test_a_snapshot_damaged_in_the_store_is_prefilled_again(cluster, plain):
     jobs = outgrowing(seed=0, max_tokens=400)
-    cluster.tap.damage("store", 0)
+    cluster.tap.damage("retraction", 0)
     with cluster.counting() as counts:
         assert await cluster.answers(jobs) == plain.answers(jobs)
     assert counts["damaged_moves"] == 1 and counts["recomputed_tokens"] > 0

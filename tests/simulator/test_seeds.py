@@ -26,6 +26,7 @@ def test_every_seed_passes_and_together_they_meet_every_fault():
         *(kind.value for kind in Kind),
         *(f"failures by {cause}" for cause in ("poison", "faults", "an outage")),
         *("migrations", "checkpoints", "recoveries", "adoptions", "refused adoptions", "expired orphans"),
+        *(f"prefixes from {place}" for place in ("its own pool", "a store", "a peer")),
         *("refused grants", "retractions", "evictions", "revocations", "shortages", "suspensions"),
     }
 

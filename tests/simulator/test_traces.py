@@ -9,7 +9,7 @@ from deploy.simulator.traces import TraceError, read_trace
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 CSV = HEADER + "2024-01-01 23:59:59.5000000,300,20\n2024-01-02 00:00:01.0000000,4000,7\n"
 JSONL = (
-    '{"timestamp": 500, "input_length": 300, "output_length": 20, "hash_ids": [0]}\n'
+    '{"timestamp": 500, "input_length": 300, "output_length": 20, "note": [0]}\n'
     '{"timestamp": 2000, "input_length": 4000, "output_length": 7}\n'
 )
 REQUESTS = [Request(0, 300, 20), Request(1.5, 4000, 7)]

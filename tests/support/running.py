@@ -50,12 +50,14 @@ def outgrowing(seed, max_tokens=330):
 class Answer:
     tokens: list
     logits: np.ndarray
+    cached_tokens: int = 0
 
     @classmethod
     def of(cls, responses):
         rows = [row.top for response in responses for row in response.logprobs]
         logits = np.array([[row[token] for token in range(len(row))] for row in rows], dtype=np.float32)
-        return cls([token for response in responses for token in response.token_ids], logits)
+        tokens = [token for response in responses for token in response.token_ids]
+        return cls(tokens, logits, responses[-1].usage.cached_tokens)
 
     def __eq__(self, other):
         """Bit for bit."""

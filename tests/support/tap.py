@@ -5,7 +5,7 @@ files in the folder that BATON_TAP names:
 
     record   while it exists, log a SHA-256 of each block that is offered or has landed
     hold     while it exists, copies into a pool do not end
-    damage   {"where": "transit" | "store" | "unnoticed", "group": N}: spoil one block, once
+    damage   {"where": "transit" | "retraction" | "boundary" | "unnoticed", "group": N}: spoil a block, once
     hang-PID while it exists, that engine's steps do not end, though its port answers
     nan-PID  while it exists, that engine's pool is filled with NaN before each step
 
@@ -55,7 +55,8 @@ def log(event, blocks, rows):
         data = torch.cat([page.contiguous().view(torch.uint8).flatten() for page in pages]).cpu().numpy()
         digest = hashlib.sha256(data).hexdigest()
         key = f"{block.group}/{block.index}/{block.checksum:x}"
-        lines.append(json.dumps({"event": event, "pid": os.getpid(), "block": key, "sha256": digest}) + "\n")
+        record = {"event": event, "pid": os.getpid(), "block": key, "sha256": digest}
+        lines.append(json.dumps({**record, "index": block.index, "named": bool(block.name)}) + "\n")
     with (FOLDER / f"{os.getpid()}.jsonl").open("a") as file:
         file.write("".join(lines))
 
@@ -104,7 +105,8 @@ def spoil_in_transit(original, self, memory, layout):
 def copy(original, self, job):
     if job.outward:
         original(self, job)
-        if (row := take_damage("store", job)) is not None:
+        is_partial = any(b.group == connector.layout.body_group and not b.name for b in job.blocks)
+        if (row := take_damage("retraction" if is_partial else "boundary", job)) is not None:
             self._mapped[job.peer][row * connector.layout.row_bytes + 1000] ^= 1
         return
     while (FOLDER / "hold").exists():
