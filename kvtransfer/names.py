@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from array import array
 from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from baton.v1.transfer_pb2 import Block, Part
 
@@ -22,9 +23,9 @@ class BodyNames:
     def up_to(self, tokens: Sequence[int], position: int) -> list[bytes]:
         """Names of the blocks that are full at `position`. `tokens` may only grow between calls."""
         size = self._block_tokens
-        for start in range(len(self._names) * size, position - size + 1, size):
-            parent = self._names[-1] if self._names else self._root
-            self._names.append(_digest(parent + array("I", tokens[start : start + size]).tobytes()))
+        fresh = np.asarray(tokens[len(self._names) * size : position // size * size], np.int32)
+        for block in fresh.reshape(-1, size):
+            self._names.append(_digest((self._names[-1] if self._names else self._root) + block.tobytes()))
         return self._names[: position // size]
 
 

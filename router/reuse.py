@@ -93,7 +93,7 @@ class Reuse:
         self.index.forget(worker)
         self._seen.forget(worker)
 
-    def prefixes(self, stream: Stream) -> list[pb.Prefix]:
+    def prefixes(self, stream: Stream) -> tuple[pb.Prefix, ...]:
         """Two places other than its prefill worker to start from, best first."""
         members, choices = self._placement.members, []
         near = members[stream.prefiller].load.stores[:1]
@@ -105,7 +105,8 @@ class Reuse:
                 if not worker or not worker.is_suspect:
                     position = blocks * self._placement.block_tokens
                     choices.append((cost - position, place not in near, place, position, cost))
-        return [pb.Prefix(place=c[2], position=c[3], cost_tokens=c[4]) for c in sorted(choices)[:2]]
+        best = sorted(choices)[:2]
+        return tuple(pb.Prefix(place=place, position=at, cost_tokens=cost) for *_, place, at, cost in best)
 
     # Each of these returns the streams that have no more to wait for.
 

@@ -88,15 +88,22 @@ def checkpoints(policy, tokens):
     return orders
 
 
-def test_checkpoints_are_ordered_ahead_at_the_first_boundary_and_then_at_intervals_but_not_at_the_end():
+def test_checkpoints_are_ordered_ahead_at_the_first_boundary_and_then_at_intervals():
     policy = DecodePolicy(99, 8, Footprint(100, 9), max_stall_s=1, checkpoint_tokens=200)
     policy.admit("a", 50, 510)
-    assert checkpoints(policy, 459) == [(43, 100), (243, 300)]
+    assert checkpoints(policy, 459) == [(43, 100), (243, 300), (443, 500)]
+
+
+def test_a_prompt_that_ends_at_a_boundary_is_checkpointed_there_before_its_first_step():
+    policy = DecodePolicy(99, 8, Footprint(100, 9), max_stall_s=1, checkpoint_tokens=200)
+    policy.admit("a", 100, 510)
+    policy.allocated("a", [7])
+    assert policy.decide(0).checkpoint == [("a", 100)]
 
 
 def test_a_stream_that_grew_while_it_migrated_is_charged_and_checkpointed_where_it_arrives():
     policy = DecodePolicy(99, 8, Footprint(100, 9), max_stall_s=1, checkpoint_tokens=100)
-    policy.admit("a", 50, 10_000)
+    policy.admit("a", 50, 10_000, migrating=True)
     room_blocks = policy.room_blocks
     policy.arrived("a", 298)
     assert policy.room_blocks == room_blocks - 3 and checkpoints(policy, 100) == [(95, 400)]

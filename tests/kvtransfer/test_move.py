@@ -4,23 +4,30 @@ import asyncio
 import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import pytest
+from running import eventually
 
 from baton.rpc import internal_port, internal_server
 from baton.v1.transfer_pb2 import Block, Cursor, Part
 from baton.v1.transfer_pb2_grpc import add_PlaceServiceServicer_to_server
+from baton.v1.worker_pb2 import Load, WorkerInfo
 from kvtransfer import rank
+from kvtransfer.catalog import Catalog
 from kvtransfer.errors import DamagedError, MoveError, StoreFullError
 from kvtransfer.keepers import Keepers
 from kvtransfer.layout import Group, Layout
 from kvtransfer.memory import HostMemory
 from kvtransfer.move import move
+from kvtransfer.names import prefix_name
 from kvtransfer.peers import Peers
 from kvtransfer.place import PlaceService
 from kvtransfer.store import Store
+from router.catalogs import Catalogs
+from router.index import PrefixIndex
 
 ROW = 8192
 LAYOUT = Layout(ROW, (Group(256, 0, ROW), Group(4, 7, 1024)))
@@ -62,6 +69,9 @@ class Pool:
     async def claim(self, part):
         return {position: self.rows[block.index] for position, block in enumerate(part.blocks)}
 
+    def landed(self):
+        pass
+
     async def commit(self, cursor):
         self.committed = cursor.position
 
@@ -70,8 +80,8 @@ class Pool:
             await move(source, self, self.rank)
 
     @asynccontextmanager
-    async def saved(self, address, name="snapshot", checkpoint=False):
-        async with self.peers.write(address, name, checkpoint) as destination:
+    async def saved(self, address, name="snapshot", checkpoint=False, prefix=False):
+        async with self.peers.write(address, name, checkpoint, prefix) as destination:
             await move(self, destination, self.rank)
             yield
 
@@ -85,7 +95,7 @@ async def source():
         yield pool
 
     async def serve(server):
-        add_PlaceServiceServicer_to_server(PlaceService(pool.rank.region, pin), server)
+        add_PlaceServiceServicer_to_server(PlaceService(pool.rank.region, pin, Catalog()), server)
         await server.start()
         pool.server = server
 
@@ -116,6 +126,30 @@ def running_store():
 def store():
     with running_store() as process:
         yield process
+
+
+async def test_a_routers_index_follows_a_stores_prefixes_until_it_dies(source, destination, store):
+    async def keep():
+        async with source.saved(store.address, prefix_name(b"2"), prefix=True):
+            pass
+
+    def known():
+        return list(index.find([b"0", b"1", b"2"]))
+
+    await keep()
+    catalogs = Catalogs(index := PrefixIndex())
+    catalogs.follow([SimpleNamespace(alive=True, info=WorkerInfo(), load=Load(stores=[store.address]))])
+    await eventually(lambda: known() == [(3, [store.address])])
+    await destination.read(store.address, prefix_name(b"2"))
+    assert destination.contents() == source.contents()
+    async with Pool(3, [0, 1, 2, 3]).saved(store.address):  # A retraction crowds it out.
+        await eventually(lambda: not known())
+    await asyncio.sleep(0.1)
+    await keep()
+    await eventually(known)
+    store.kill()
+    await eventually(lambda: not known())
+    catalogs.follow([])
 
 
 async def test_pool_to_pool_is_exact_and_touches_nothing_else(source, destination):

@@ -101,3 +101,35 @@ def test_held_rows_keep_their_contents_and_all_come_back(steps):
     for one in held:
         shelf.release(list(one))
     assert len(shelf.claim(snapshot("", tail=9))[1]) == 9
+
+
+def keep_prefix(shelf, body, checkpoint=""):
+    rows, _ = save(shelf, blocks := snapshot(body))
+    if checkpoint:
+        shelf.keep(checkpoint, Part(blocks=blocks), 0)
+    shelf.keep_prefix(Part(blocks=blocks), checkpoint)
+    shelf.release(rows)
+
+
+def test_prefixes_yield_by_last_use_and_before_any_checkpoint():
+    news = []
+    shelf = Shelf(8, lambda name, kept: kept or news.append(name))
+    keep_prefix(shelf, "a", checkpoint="stream")
+    for body in "bcd":
+        keep_prefix(shelf, body)
+    assert shelf.prefix(b"b")
+    with pytest.raises(StoreFullError):
+        shelf.claim(snapshot("", tail=9))
+    assert news == []
+    shelf.claim(snapshot("", tail=4))
+    assert news == [b"a", b"c", b"d"] and shelf.checkpoint("stream")
+
+
+def test_an_answer_leaves_its_last_checkpoint_as_a_prefix_and_any_that_was_used():
+    shelf = Shelf(20)
+    for body in ("a", "ab", "abc", "abcd"):
+        keep_prefix(shelf, body, checkpoint="stream")
+        shelf.prefix(b"b")
+    shelf.drop("stream")
+    assert [name for name in "abcd" if shelf.prefix(name.encode())] == ["b", "d"]
+    assert shelf.held_rows == 4 + 2
