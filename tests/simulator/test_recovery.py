@@ -40,7 +40,8 @@ def test_losing_a_32_rank_group_at_full_load_fails_no_stream_and_stalls_no_other
 @pytest.mark.parametrize(("nodes", "recomputed_tokens"), [(2, range(1, 300)), (1, range(8000, 9000))])
 def test_a_checkpoint_on_another_node_saves_the_prompt(nodes, recomputed_tokens):
     loss = Incident(4, Kind.NODE_LOSS, lasts_s=1)
-    result = run([Request(0, 8000, 600)] * 2, Pool(2, 100), loss, nodes=nodes)
+    cold = Incident(3, Kind.CRASH, "prefill", lasts_s=0)
+    result = run([Request(0, 8000, 600)] * 2, Pool(2, 100), cold, loss, nodes=nodes)
     moved = sum(client.placements - 1 for client in result.clients)
     assert all_finish(result) and result.counts["recomputed tokens"] // moved in recomputed_tokens
 
