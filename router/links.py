@@ -48,6 +48,12 @@ class Links(dict[str, Link]):
         for address in self._listed - self._tasks.keys():
             self._tasks[address] = asyncio.create_task(self._follow(address))
 
+    def addressed(self, prefix: pb.Prefix) -> pb.Prefix:
+        """Routers know a worker by its id, and other workers know it by its address."""
+        if link := self.get(prefix.place):
+            prefix.place = link.address
+        return prefix
+
     def close(self) -> None:
         """Sends nothing more, not even what has been queued."""
         self._closed = True
