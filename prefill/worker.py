@@ -101,7 +101,11 @@ class PrefillWorker(Worker):
         """From its checkpoint, or from the longest prefix that is worth having."""
         start, pool, size = job.start, self.engine.pool, self.footprint.block_tokens
         end = last_boundary(start.tokens, size)
-        is_warm = pool.is_caching and not start.cold and not resident.request.skip_reading_prefix_cache
+        is_warm = (
+            pool.is_caching
+            and not start.cold
+            and not resident.request.sampling_params.skip_reading_prefix_cache
+        )
         names = resident.names(end) if is_warm else []
         held_tokens = self._prefixes.longest(names) * size
         self._keeping[job] = set()
