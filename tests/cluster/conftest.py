@@ -9,6 +9,8 @@ MAIN = {
     "prefill": {"pool_bytes": "256MiB", "engine": OVERLAPPED},
     "decode": {"pool_bytes": "24MiB", "max_stall_s": 0.2, "engine": OVERLAPPED},
     "store": {"bytes": "256MiB"},
+    # A busy machine must not pass for a hang.
+    "health": {"suspect_s": 60},
     "router": {
         "max_queued_requests": 48,
         "slow_reader_s": 1,
