@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 import logging
 import secrets
 import sys
@@ -19,11 +18,13 @@ from engine.arguments import frontend_config
 from engine.frontend import Frontend, Output, split_step
 from engine.serving import Serving
 from router.caller import Caller, caller
+from router.catalogs import Catalogs
 from router.dispatcher import TICK_S, Dispatcher
 from router.errors import RefusalError, UnavailableError, refusing
 from router.link import Link
 from router.links import Links
-from router.orders import Cancel, Fail, Start
+from router.naming import Naming
+from router.orders import Cancel, Fail, Keep, Start
 from router.resume import Resumable, resumable
 from router.stream import Stage, Stream
 
@@ -48,6 +49,8 @@ class Cluster:
         self.serving = Serving(self.frontend, config.aliases)
         self.dispatcher = Dispatcher[Output](config.router, health=config.health)
         self.links = Links(self._on_join, self._on_report, self._on_loss)
+        self._naming = Naming(config.router.cache_groups)
+        self._catalogs = Catalogs(self.dispatcher.reuse.index)
         self.key = b""
         self.closed_because: str | None = "the cluster is starting"
         self.refusals = 0
@@ -123,8 +126,7 @@ class Cluster:
         stream = Stream(
             next(self._stream_ids), prompt_tokens, max_tokens, time.monotonic(), priority, who.tenant
         )
-        if stream.tenant or request.cache_salt:
-            request.cache_salt = json.dumps([stream.tenant, request.cache_salt])
+        stream.names = self._naming.name(request, stream.tenant)
         client = _Client(stream, request.request_id, wire.encode_request(request), call is not None, who)
         if call:
             call.stream, call.seed = stream, sampling.seed
@@ -147,6 +149,7 @@ class Cluster:
 
     def _on_join(self, link: Link) -> None:
         self.dispatcher.placement.join(link.info, link.load)
+        self._naming.learn(link.info)
         # A stream may have to be prefilled again at any length, so the prefill pool limits it too.
         self._max_tokens = min(self._max_tokens, link.info.max_tokens)
         self.frontend.model_config.max_model_len = self._max_tokens
@@ -196,6 +199,8 @@ class Cluster:
                             "Request %s is on %s after %d failures", ticket, worker, stream.failures
                         )
                     self.links[worker].send(ticket, self._describe(order))
+                case Keep(worker, ticket, position):
+                    self.links[worker].send(ticket, keep=position)
                 case Cancel(worker, ticket, final) if self.links[worker].alive:
                     self.links[worker].send(ticket, final=final)
                 case Cancel(worker, ticket):  # If it was only out of reach, it would keep an orphan.
@@ -217,6 +222,10 @@ class Cluster:
             checkpoint=stream.checkpoint,
             resumable=client.resumable,
             adopt=order.adopt,
+            prefixes=map(self.links.addressed, order.prefixes),
+            keep=stream.keep,
+            cold=stream.on_trial,
+            cached_tokens=stream.skipped_tokens,
         )
 
     async def _keep_time(self) -> None:
@@ -224,6 +233,7 @@ class Cluster:
         while True:
             await asyncio.sleep(TICK_S)
             self.dispatcher.tick()
+            self._catalogs.follow(self.links.values())
             members = self.dispatcher.placement.members
             known, suspects = suspects, {worker for worker in members if members[worker].is_suspect}
             for worker in suspects - known:
