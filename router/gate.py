@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 from urllib.parse import unquote
 
 import grpc
+import psutil
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -36,8 +37,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Gate:
-    def __init__(self, credentials: Credentials, meter: Meter, host: str) -> None:
-        self._credentials, self._meter, self._host = credentials, meter, host
+    def __init__(self, credentials: Credentials, meter: Meter) -> None:
+        self._credentials, self._meter = credentials, meter
 
     @property
     def has_keys(self) -> bool:
@@ -59,11 +60,6 @@ class Gate:
             tenant = holder.tenant
         caller.set(entered := Caller(self._meter, tenant))
         return entered
-
-    def is_local(self, peer: str) -> bool:
-        """For a gRPC peer, such as `ipv4:10.0.0.1:4711`."""
-        host = unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
-        return is_loopback(host) or host == self._host
 
 
 class GrpcGate(grpc.aio.ServerInterceptor):
@@ -87,7 +83,7 @@ class GrpcGate(grpc.aio.ServerInterceptor):
 
     def _local_only(self, handler: Handler) -> Handler:
         async def call(request: object, context: Context) -> object:
-            if not self._gate.is_local(context.peer()):
+            if not is_local(context.peer()):
                 problem = "a cluster without keys takes admin calls only from the router's own machine"
                 await context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
             return await handler.unary_unary(request, context)
@@ -95,6 +91,14 @@ class GrpcGate(grpc.aio.ServerInterceptor):
         return grpc.unary_unary_rpc_method_handler(
             call, handler.request_deserializer, handler.response_serializer
         )
+
+
+def is_local(peer: str) -> bool:
+    """For a gRPC peer, such as `ipv4:10.0.0.1:4711`."""
+    host = unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+    return is_loopback(host) or any(
+        host == one.address for card in psutil.net_if_addrs().values() for one in card
+    )
 
 
 def _refusal(error: AccessError) -> Handler:

@@ -60,7 +60,7 @@ class Router:
         self._config, self._key, self._late, self.ports = config, key, late, ports
         self._meter = Meter(config.access.max_streams, seat)
         self._credentials = Credentials(config, self._meter)
-        self._gate = Gate(self._credentials, self._meter, config.router.host)
+        self._gate = Gate(self._credentials, self._meter)
         self._following = False
         self._thread = LoopThread("router")
         self._thread.run(self._start(cluster_id))
@@ -91,8 +91,7 @@ class Router:
         service = InferenceService(cluster)
         add = inference_pb2_grpc.add_InferenceServiceServicer_to_server
         app = build_app(cluster)
-        if hasattr(app.state, "metrics"):
-            app.state.metrics.register(UsageCollector(self._meter, self._credentials))
+        app.state.metrics.register(UsageCollector(self._meter, self._credentials))
         return cluster, lambda server: add(service, server), app
 
     async def _start(self, cluster_id: str) -> None:

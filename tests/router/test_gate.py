@@ -2,6 +2,7 @@
 
 import ssl
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import grpc
 import httpx
@@ -19,8 +20,7 @@ from typer.testing import CliRunner
 from baton import AsyncClient, BatonError, Client, Tls
 from baton.config import Config
 from deploy.cli import app
-from router import credentials
-from router.gate import Gate
+from router import credentials, gate
 
 ADMIN, METRICS, ALICE, BOB = (f"{name}-0123456789abcdef" for name in ("admin", "metrics", "alice", "bob"))
 KEYS = {
@@ -168,15 +168,16 @@ def test_without_keys_clients_name_their_tenant_and_admin_calls_must_be_local(tm
         assert served.http(**{"x-baton-tenant": "é".encode()}).text.endswith(" é")
         assert served.http(**{"x-baton-tenant": "x" * 129}).status_code == 400
         client.status()
-        monkeypatch.setattr(Gate, "is_local", lambda self, peer: False)
+        monkeypatch.setattr(gate, "is_local", lambda peer: False)
         with pytest.raises(BatonError, match="own machine"):
             client.shutdown()
 
 
-def test_which_peers_are_local():
+def test_which_peers_are_local(monkeypatch):
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: {"eth0": [SimpleNamespace(address="10.0.0.1")]})
     local = ["ipv4:127.0.0.1:9", "ipv6:%5B::1%5D:9", "ipv6:%5B::ffff:127.0.0.1%5D:9", "ipv4:10.0.0.1:9"]
     peers = [*local, "ipv4:10.0.0.2:9", "ipv6:%5Bfd00::1%5D:9"]
-    assert list(filter(Gate(None, None, "10.0.0.1").is_local, peers)) == local
+    assert list(filter(gate.is_local, peers)) == local
 
 
 def test_a_key_is_replaced_under_an_open_stream(tmp_path):
