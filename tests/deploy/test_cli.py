@@ -2,12 +2,14 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 
 import grpc
 import pytest
 from typer.testing import CliRunner
 
 from baton.v1 import admin_pb2
+from deploy import lifeline
 from deploy.cli import app
 from tests.baton.stub_router import StubRouter
 
@@ -94,6 +96,13 @@ if asked.wait(20):
         process.stdout.readline()
         assert baton("down", "--address", closed_address).exit_code == 0
         assert stopped.exists()
+
+
+def test_a_supervisor_does_not_stop_for_another_user(closed_address, monkeypatch):
+    monkeypatch.setattr(lifeline, "_peer_user", lambda line: 54321)
+    lifeline.hold(closed_address, (asked := threading.Event()).set)
+    lifeline.pull(closed_address)  # Returns once it has been turned away, or has seen whose the socket is.
+    assert not asked.wait(0.1)
 
 
 @pytest.mark.parametrize(

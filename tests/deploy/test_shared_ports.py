@@ -2,13 +2,14 @@
 
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import httpx
 import light
 import pytest
 import yaml
-from running import has_ended, running, wait_for
+from running import BATON, has_ended, running, wait_for
 
 from baton import BatonError, Client
 from baton.config import RouterConfig
@@ -108,3 +109,20 @@ def test_no_log_has_a_key(cluster):
     logs = Path(cluster.log().partition("logs are in ")[2].split()[0]).parent
     files = [cluster.folder / "stderr", *(path for path in logs.rglob("*") if path.is_file())]
     assert len(files) > 10 and not [path for path in files if b"-0123456789abcdef" in path.read_bytes()]
+
+
+def test_without_a_supervisor_down_needs_the_admin_key(cluster):
+    def down(key):
+        command, environment = (
+            [BATON, "down", "--address", cluster.grpc],
+            {**os.environ, "BATON_API_KEY": key},
+        )
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=90)
+
+    routers = ready(cluster)
+    cluster.kill_supervisor()
+    try:
+        assert "needs an admin key" in down(ALICE).stderr and over_grpc(cluster) in routers
+    finally:
+        assert down(ADMIN).returncode == 0
+    assert all(map(has_ended, routers))
