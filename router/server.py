@@ -97,9 +97,8 @@ class Router:
     async def _start(self, cluster_id: str) -> None:
         options = (*_OPTIONS, ("grpc.so_reuseport", int(self._config.router.share_ports)))
         self._grpc = grpc.aio.server(options=options, interceptors=[GrpcGate(self._gate)])
-        if (
-            not self._late
-        ):  # A taken port is known at once. Later, clients are better refused than kept waiting.
+        # At first, a taken port should be known at once. Later, clients are better refused than kept waiting.
+        if not self._late:
             self._bind()
         self._cluster, add_grpc_door, app = self._build()
         redis = self._config.redis
