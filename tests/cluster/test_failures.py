@@ -15,7 +15,7 @@ CRAMPED = {
     "prefill": {"replicas": 2, "pool_bytes": "36MiB", "engine": TAPPED},
     "decode": {"pool_bytes": "24MiB", "engine": TAPPED},
     "store": {"bytes": "1MiB"},
-    "health": {"outage_s": 1},
+    "health": {"outage_s": 1, "suspect_s": 60},
 }
 
 

@@ -16,7 +16,7 @@ UNEQUAL = {
     "prefill": {"pool_bytes": "64MiB", "engine": TAPPED},
     # 58 blocks: two streams of 768 tokens.
     "decode": {"pool_bytes": "8MiB", "max_stall_s": 0.2, "engine": TWO_RANKS},
-    "health": {"outage_s": 0},
+    "health": {"outage_s": 0, "suspect_s": 60},
 }
 
 
