@@ -17,6 +17,7 @@ import numpy as np
 from baton.config import RouterConfig
 from baton.v1 import worker_pb2 as pb
 from deploy.simulator.costs import V4_FLASH
+from kvtransfer.names import NAME_BYTES
 from router.dispatcher import Dispatcher
 from router.orders import Start
 from router.stream import Stream
@@ -89,6 +90,7 @@ class Rig:
             prompt_tokens = 1 + min(MAX_TOKENS // 2, round(self._random.expovariate(1 / MEAN_PROMPT_TOKENS)))
             tenant = f"tenant-{self._random.randrange(TENANTS)}"
             stream = Stream(str(self._arrivals), prompt_tokens, MAX_TOKENS, self._now_s, tenant=tenant)
+            stream.names = [self._random.randbytes(NAME_BYTES) for _ in range((prompt_tokens - 1) // 256)]
             began_ns = time.thread_time_ns()
             self._dispatcher.retry_after_s(tenant, 1, stream.arrival_s)
             self._dispatcher.submit(stream)
@@ -108,12 +110,14 @@ class Rig:
             age = [0] * round(self._random.expovariate(1 / MEAN_OUTPUT_TOKENS))
             self._held[decoder][stream] = FOOTPRINT.blocks(stream.tokens + len(age))
             loads = [(worker, self._load(worker)) for worker in (decoder, prefiller)]
+            kept = pb.Event(ticket=ticket, kind=pb.EVENT_KIND_KEPT, position=256 * len(stream.names))
             granted = pb.Event(ticket=ticket, kind=pb.EVENT_KIND_GRANTED)
             began_ns = time.thread_time_ns()
             for worker, load in loads:
                 dispatcher.event(worker, granted)
                 dispatcher.placement.report(worker, load)
             dispatcher.output(prefiller, ticket, [0], False, None)
+            dispatcher.event(prefiller, kept)
             dispatcher.output(decoder, ticket, [0], False, None)
             self._spent_ns += time.thread_time_ns() - began_ns
             stream.output.extend(age)

@@ -111,21 +111,13 @@ class Reuse:
     # Each of these returns the streams that have no more to wait for.
 
     def passed(self, ticket: str, position: int, kept: bool) -> list[Stream]:
+        """The positions of one step come in any order."""
         if not (leader := self._leaders.get(ticket)):
             return []
         names, blocks = leader.stream.names, position // self._placement.block_tokens
-        if kept and blocks <= len(names):
+        if kept and 0 < blocks <= len(names):
             self.index.update(leader.worker, [names[blocks - 1]])
-        for name in names[leader.passed : blocks]:
-            if self._computing.get(name) is leader:
-                del self._computing[name]
-        leader.passed = max(leader.passed, blocks)
-        if blocks >= len(names):
-            del self._leaders[ticket]
-        released = [follower for follower, shared in leader.followers.items() if shared <= position]
-        for follower in released:
-            del leader.followers[follower], self._leader_of[follower]
-        return released
+        return self._advance(leader, blocks, [one for one, at in leader.followers.items() if at == position])
 
     def withdrawn(self, stream: Stream) -> list[Stream]:
         if leader := self._leader_of.pop(stream, None):
@@ -143,4 +135,15 @@ class Reuse:
         return released
 
     def _give_up(self, leader: _Leader) -> list[Stream]:
-        return self.passed(leader.ticket, leader.stream.tokens, kept=False)
+        return self._advance(leader, len(leader.stream.names), list(leader.followers))
+
+    def _advance(self, leader: _Leader, blocks: int, released: list[Stream]) -> list[Stream]:
+        for name in leader.stream.names[leader.passed : blocks]:
+            if self._computing.get(name) is leader:
+                del self._computing[name]
+        leader.passed = max(leader.passed, blocks)
+        for follower in released:
+            del leader.followers[follower], self._leader_of[follower]
+        if leader.passed >= len(leader.stream.names) and not leader.followers:
+            del self._leaders[leader.ticket]
+        return released

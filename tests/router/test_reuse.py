@@ -48,6 +48,8 @@ def test_a_prompt_waits_for_the_one_that_computes_its_prefix(router):
     follower, orders = send(router, "abcdy")
     assert orders == [Keep("p0", leader.ticket, 1024)] and send(router, "abcdz")[1] == []
     assert send(router, "other")[0].prefiller == "p1"
+    tell(router, leader, pb.EVENT_KIND_KEPT, blocks=5)
+    assert settle(router) == []
     tell(router, leader, pb.EVENT_KIND_KEPT, blocks=4)
     settle(router)
     assert (follower.prefiller, follower.decoder, follower.prefill_tokens) == ("p0", leader.decoder, 257)
