@@ -12,7 +12,7 @@ from engine.resident import Resident
 from engine.worker import Worker
 from kvtransfer.errors import MoveError, StoreFullError
 from kvtransfer.move import move
-from kvtransfer.names import prefix_name
+from kvtransfer.names import prefix_name, prefixes_in
 from prefill.policy import WORTH_TOKENS
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Prefixes:
 
     def longest(self, names: Sequence[bytes]) -> int:
         """How many of these blocks the pool seems to hold as a prefix."""
-        return next((count for count in range(len(names), 0, -1) if names[count - 1] in self._bodies), 0)
+        return next(prefixes_in(self._bodies, names), (0,))[0]
 
     def keep(self, job: Job, resident: Resident, position: int) -> None:
         """When the prompt passes `position`. Its router hears what came of it."""

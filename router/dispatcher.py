@@ -74,7 +74,7 @@ class Dispatcher(Generic[Payload]):
 
     def submit(self, stream: Stream) -> None:
         stream.stage = Stage.QUEUED
-        self.reuse.look(stream)
+        self.reuse.queued(stream)
         self.queue.push(stream, self.placement.is_long(stream))
 
     def adopt(self, stream: Stream, decoder: str, ticket: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from kvtransfer.names import NAME_BYTES
+from kvtransfer.names import NAME_BYTES, prefixes_in
 
 MAX_PREFIXES = 500_000
 SEEN_SLOTS = 1 << 22
@@ -42,10 +42,7 @@ class PrefixIndex:
 
     def find(self, names: Sequence[bytes]) -> Iterator[tuple[int, list[str]]]:
         """The prefixes of this body, longest first: each one's blocks, and its places."""
-        held = self._places
-        return (
-            (count, held[names[count - 1]]) for count in range(len(names), 0, -1) if names[count - 1] in held
-        )
+        return prefixes_in(self._places, names)
 
     def _remove(self, name: bytes, place: str) -> None:
         self._names[place].remove(name)
@@ -62,10 +59,13 @@ class SeenBlocks:
         self._tags, self._decoders = np.zeros((2, SEEN_SLOTS), np.uint32)
         self._ids: dict[int, str] = {}
 
-    def add(self, names: Sequence[bytes], decoder: str) -> None:
+    def add(self, names: Sequence[bytes], decoder: str) -> int:
+        """Returns how many of them an earlier prompt had."""
         slots, tags = _keys(names)
+        known = self._count(slots, tags)
         self._ids[number := zlib.crc32(decoder.encode())] = decoder
         self._tags[slots], self._decoders[slots] = tags, number
+        return known
 
     def forget(self, decoder: str) -> None:
         self._ids.pop(zlib.crc32(decoder.encode()), None)
@@ -73,9 +73,11 @@ class SeenBlocks:
     def longest(self, names: Sequence[bytes]) -> tuple[int, str]:
         """How many of these blocks an earlier prompt had, and its decoder."""
         slots, tags = _keys(names)
-        if not len(known := (self._tags[slots] == tags).nonzero()[0]):
-            return 0, ""
-        return int(known[-1]) + 1, self._ids.get(int(self._decoders[slots[known[-1]]]), "")
+        known = self._count(slots, tags)
+        return known, self._ids.get(self._decoders.item(slots[known - 1]), "") if known else ""
+
+    def _count(self, slots: np.ndarray, tags: np.ndarray) -> int:
+        return (self._tags.take(slots) == tags).tobytes().rfind(1) + 1
 
 
 def _keys(names: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:

@@ -199,7 +199,7 @@ class Placement:
         self._refresh()
         last = "" if spared or shunned or stream.epoch else stream.last_decoder
         while blocks <= -(top := self._rooms.best(spared, shunned))[0]:
-            room, shared = -self._rooms.score(last), stream.seen_tokens // self.block_tokens
+            room, shared = -self._rooms.score(last), stream.seen_blocks
             is_nearer = (
                 blocks <= room >= -top[0] - shared and 2 * shared >= blocks - self._footprint.window_blocks
             )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from baton.v1 import worker_pb2 as pb
+from kvtransfer.names import prefixes_in
 from prefill.policy import WORTH_TOKENS
 from router.index import PrefixIndex, SeenBlocks
 from router.orders import Keep, Order
@@ -52,35 +53,37 @@ class Reuse:
         if stream.names and not stream.on_trial:
             blocks, places = next(self.index.find(stream.names), (0, ()))
             stream.cached_tokens, stream.holders = blocks * self._placement.block_tokens, places[:CHOICES]
-            blocks, stream.last_decoder = self._seen.longest(stream.names)
-            stream.seen_tokens = blocks * self._placement.block_tokens
+
+    def queued(self, stream: Stream) -> None:
+        self.look(stream)
+        if stream.names:
+            stream.seen_blocks, stream.last_decoder = self._seen.longest(stream.names)
 
     def follow(self, stream: Stream) -> bool:
         """Whether it should wait for a prompt that is computing its prefix. That one is told to keep it."""
-        size = self._placement.block_tokens
-        for blocks in range(len(stream.names), 0, -1) if self._computing and not stream.failures else ():
-            if (position := blocks * size) - stream.skipped_tokens < self.worth_tokens:
+        for blocks, leader in prefixes_in(self._computing, () if stream.failures else stream.names):
+            other, position = leader.stream, blocks * self._placement.block_tokens
+            if position - stream.skipped_tokens < self.worth_tokens:
                 break
-            if leader := self._computing.get(stream.names[blocks - 1]):
-                other = leader.stream
-                if position not in other.keep and blocks < len(other.names):  # Its end is kept anyway.
-                    if len(other.keep) == MAX_KEPT or leader.ticks_left is not None:
-                        continue
-                    other.keep += (position,)
-                    if other.stage is Stage.PREFILLING:
-                        self._orders.append(Keep(leader.worker, leader.ticket, position))
-                leader.followers[stream], self._leader_of[stream] = position, leader
-                return True
+            if position not in other.keep and blocks < len(other.names):  # Its end is kept anyway.
+                if len(other.keep) == MAX_KEPT or leader.ticks_left is not None:
+                    continue
+                other.keep += (position,)
+                if other.stage is Stage.PREFILLING:
+                    self._orders.append(Keep(leader.worker, leader.ticket, position))
+            leader.followers[stream], self._leader_of[stream] = position, leader
+            return True
         return False
 
     def placed(self, stream: Stream) -> None:
         size, names = self._placement.block_tokens, stream.names
         if not names or stream.on_trial:
             return
-        if stream.epoch == 1 and stream.seen_tokens - stream.cached_tokens >= self.worth_tokens:
-            stream.keep = (stream.seen_tokens,)  # Later, it has seen itself.
-        stream.keep = tuple(position for position in stream.keep if position > stream.cached_tokens)
-        self._seen.add(names, stream.decoder)
+        seen_tokens = self._seen.add(names, stream.decoder) * size
+        if stream.epoch > 1:  # It has seen itself.
+            stream.keep = tuple(position for position in stream.keep if position > stream.cached_tokens)
+        elif seen_tokens - stream.cached_tokens >= self.worth_tokens:
+            stream.keep = (seen_tokens,)
         if (passed := stream.skipped_tokens // size) < len(names):
             leader = self._leaders[stream.ticket] = _Leader(stream, stream.ticket, stream.prefiller, passed)
             self._computing.update(dict.fromkeys(names[passed:], leader))

@@ -57,7 +57,7 @@ class Stream:
     cached_tokens: int = 0
     holders: Sequence[str] = ()
     # The longest that an earlier prompt had, and where that one was decoded.
-    seen_tokens: int = 0
+    seen_blocks: int = 0
     last_decoder: str = ""
     # Where its prefill worker should keep a prefix.
     keep: tuple[int, ...] = ()

@@ -12,7 +12,7 @@ from deploy.simulator.worker import Worker
 from deploy.simulator.world import ViolationError, World
 from kvtransfer.errors import MoveError
 from kvtransfer.layout import blocks_for
-from kvtransfer.names import checkpoint_name
+from kvtransfer.names import checkpoint_name, prefixes_in
 from prefill.policy import PrefillPolicy, worth_fetching
 
 
@@ -92,11 +92,7 @@ class Prefiller(Worker):
     def _begin(self, job: Job) -> Steps:
         world, start, resident, size = self.world, job.start, job.resident, self.footprint.block_tokens
         names = world.prompt_names(start.request)
-        held = (
-            0
-            if start.cold
-            else next((n for n in range(len(names), 0, -1) if names[n - 1] in self.cache.prefixes), 0)
-        )
+        held = 0 if start.cold else next(prefixes_in(self.cache.prefixes, names), (0,))[0]
         job.keep.update(start.keep, [len(names) * size] * (len(names) > held))
         checkpoint = start.checkpoint or pb.Checkpoint()
         for address in checkpoint.stores if not 0 < checkpoint.position <= held * size else ():
