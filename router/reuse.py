@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from baton.v1 import worker_pb2 as pb
+from kvtransfer.names import prefixes_in
 from prefill.policy import WORTH_TOKENS
 from router.index import PrefixIndex, SeenBlocks
 from router.orders import Keep, Order
@@ -52,35 +53,37 @@ class Reuse:
         if stream.names and not stream.on_trial:
             blocks, places = next(self.index.find(stream.names), (0, ()))
             stream.cached_tokens, stream.holders = blocks * self._placement.block_tokens, places[:CHOICES]
-            blocks, stream.last_decoder = self._seen.longest(stream.names)
-            stream.seen_tokens = blocks * self._placement.block_tokens
+
+    def queued(self, stream: Stream) -> None:
+        self.look(stream)
+        if stream.names:
+            stream.seen_blocks, stream.last_decoder = self._seen.longest(stream.names)
 
     def follow(self, stream: Stream) -> bool:
         """Whether it should wait for a prompt that is computing its prefix. That one is told to keep it."""
-        size = self._placement.block_tokens
-        for blocks in range(len(stream.names), 0, -1) if self._computing and not stream.failures else ():
-            if (position := blocks * size) - stream.skipped_tokens < self.worth_tokens:
+        for blocks, leader in prefixes_in(self._computing, () if stream.failures else stream.names):
+            other, position = leader.stream, blocks * self._placement.block_tokens
+            if position - stream.skipped_tokens < self.worth_tokens:
                 break
-            if leader := self._computing.get(stream.names[blocks - 1]):
-                other = leader.stream
-                if position not in other.keep and blocks < len(other.names):  # Its end is kept anyway.
-                    if len(other.keep) == MAX_KEPT or leader.ticks_left is not None:
-                        continue
-                    other.keep += (position,)
-                    if other.stage is Stage.PREFILLING:
-                        self._orders.append(Keep(leader.worker, leader.ticket, position))
-                leader.followers[stream], self._leader_of[stream] = position, leader
-                return True
+            if position not in other.keep and blocks < len(other.names):  # Its end is kept anyway.
+                if len(other.keep) == MAX_KEPT or leader.ticks_left is not None:
+                    continue
+                other.keep += (position,)
+                if other.stage is Stage.PREFILLING:
+                    self._orders.append(Keep(leader.worker, leader.ticket, position))
+            leader.followers[stream], self._leader_of[stream] = position, leader
+            return True
         return False
 
     def placed(self, stream: Stream) -> None:
         size, names = self._placement.block_tokens, stream.names
         if not names or stream.on_trial:
             return
-        if stream.epoch == 1 and stream.seen_tokens - stream.cached_tokens >= self.worth_tokens:
-            stream.keep = (stream.seen_tokens,)  # Later, it has seen itself.
-        stream.keep = tuple(position for position in stream.keep if position > stream.cached_tokens)
-        self._seen.add(names, stream.decoder)
+        seen_tokens = self._seen.add(names, stream.decoder) * size
+        if stream.epoch > 1:  # It has seen itself.
+            stream.keep = tuple(position for position in stream.keep if position > stream.cached_tokens)
+        elif seen_tokens - stream.cached_tokens >= self.worth_tokens:
+            stream.keep = (seen_tokens,)
         if (passed := stream.skipped_tokens // size) < len(names):
             leader = self._leaders[stream.ticket] = _Leader(stream, stream.ticket, stream.prefiller, passed)
             self._computing.update(dict.fromkeys(names[passed:], leader))
@@ -111,21 +114,13 @@ class Reuse:
     # Each of these returns the streams that have no more to wait for.
 
     def passed(self, ticket: str, position: int, kept: bool) -> list[Stream]:
+        """The positions of one step come in any order."""
         if not (leader := self._leaders.get(ticket)):
             return []
         names, blocks = leader.stream.names, position // self._placement.block_tokens
-        if kept and blocks <= len(names):
+        if kept and 0 < blocks <= len(names):
             self.index.update(leader.worker, [names[blocks - 1]])
-        for name in names[leader.passed : blocks]:
-            if self._computing.get(name) is leader:
-                del self._computing[name]
-        leader.passed = max(leader.passed, blocks)
-        if blocks >= len(names):
-            del self._leaders[ticket]
-        released = [follower for follower, shared in leader.followers.items() if shared <= position]
-        for follower in released:
-            del leader.followers[follower], self._leader_of[follower]
-        return released
+        return self._advance(leader, blocks, [one for one, at in leader.followers.items() if at == position])
 
     def withdrawn(self, stream: Stream) -> list[Stream]:
         if leader := self._leader_of.pop(stream, None):
@@ -143,4 +138,15 @@ class Reuse:
         return released
 
     def _give_up(self, leader: _Leader) -> list[Stream]:
-        return self.passed(leader.ticket, leader.stream.tokens, kept=False)
+        return self._advance(leader, len(leader.stream.names), list(leader.followers))
+
+    def _advance(self, leader: _Leader, blocks: int, released: list[Stream]) -> list[Stream]:
+        for name in leader.stream.names[leader.passed : blocks]:
+            if self._computing.get(name) is leader:
+                del self._computing[name]
+        leader.passed = max(leader.passed, blocks)
+        for follower in released:
+            del leader.followers[follower], self._leader_of[follower]
+        if leader.passed >= len(leader.stream.names) and not leader.followers:
+            del self._leaders[leader.ticket]
+        return released
