@@ -102,8 +102,7 @@ async def measure(
     script, endless = texts.script(), client.encode(texts.prompt(100), 100_000)
     probes = {tokens: client.encode(texts.prompt(tokens), 2) for tokens in options.prompts}
     stub_model.write_script(model, script, LOADS[1])
-    for body in probes.values():
-        await first_tokens_ms(client, body, 2, LOADS[1])
+    await first_tokens_ms(client, client.encode(texts.prompt(10_000), 2), 8, LOADS[1])  # To warm up.
     for streams in options.streams:
         stub_model.write_script(model, script, step_s := LOADS[streams])
         async with streaming(client, endless, streams) as tally:

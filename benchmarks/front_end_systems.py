@@ -82,7 +82,7 @@ def stock(rust: bool) -> Callable:
             flags = f"""
                 --host {LOOPBACK} --port {router} --prometheus-host {LOOPBACK} --prometheus-port {metrics}
                 --vllm-pd-disaggregation --prefill http://{LOOPBACK}:{prefill} --decode http://{LOOPBACK}:{decode}
-                --policy round_robin --log-level warn
+                --policy round_robin --log-level warning
             """
             await _wait_for_health(
                 _start(stack, [script("vllm-router"), *flags.split()], logs / "router.log"), router

@@ -59,6 +59,11 @@ class V4Parser(DeepSeekV4Parser):
         if prompt_token_ids and not self._knows_prompt:
             self.set_prompt_token_ids(prompt_token_ids)
         text, self._held = self._held + delta_text, ""
+        if text and not finished and self._is_plain(text):
+            if self._engine.state is ParserState.CONTENT and self._content_has_nonws:
+                return DeltaMessage(content=text)
+            if self._engine.state is ParserState.REASONING and request.include_reasoning:
+                return DeltaMessage(reasoning=text)
         if "<" in text and (tag := _UNFINISHED_TAG.search(text)):
             text, self._held = text[: tag.start()], tag.group()
         self._is_last = finished
@@ -104,6 +109,11 @@ class V4Parser(DeepSeekV4Parser):
         if self._is_last and self._held in ("<", "</") and engine.state in _PROSE:  # It may be no tag at all.
             events += engine.feed(self._held, ())
         return events
+
+    def _is_plain(self, text: str) -> bool:
+        """Nothing is held back, nor would any of this be. Most tokens are so, and can skip the parser."""
+        is_holding = self._engine._lexer.buffer or self._deferred_reasoning or self._deferred_content
+        return not (is_holding or "<" in text or text[-1].isspace())
 
     def _opens_call(self, tag: str) -> bool:
         config = self.parser_engine_config
