@@ -1,6 +1,5 @@
 """vLLM's requests and outputs as the frames that worker messages carry. Never pickle."""
 
-from array import array
 from collections.abc import Sequence
 
 import msgspec
@@ -16,7 +15,7 @@ _outputs = MsgpackDecoder(EngineCoreOutputs, share_mem=False)
 
 def encode_request(request: EngineCoreRequest) -> list[bytes]:
     """Without its id, which holds the client's own text, and its priority, which is the router's affair."""
-    tokens = np.frombuffer(array("i", request.prompt_token_ids), dtype=np.int32)
+    tokens = np.asarray(request.prompt_token_ids, dtype=np.int32)
     bare = msgspec.structs.replace(
         request, prompt_token_ids=tokens, request_id="", external_req_id=None, priority=0
     )

@@ -6,6 +6,7 @@ import logging
 import secrets
 import sys
 import time
+from array import array
 from dataclasses import dataclass
 
 from vllm.exceptions import VLLMValidationError
@@ -58,6 +59,7 @@ class Cluster:
         self._by_stream: dict[Stream, _Client] = {}
         self._suspended: set[Stream] = set()
         self._stream_ids = map(f"{secrets.token_hex(6)}-{{}}".format, itertools.count())
+        self._last_prompt = list[int](), array("i")
         self._max_tokens, self._has_served = sys.maxsize, False
         # By lost worker, the tickets to cancel if it comes back.
         self._left_behind: dict[str, list[str]] = {}
@@ -126,6 +128,9 @@ class Cluster:
         stream = Stream(
             next(self._stream_ids), prompt_tokens, max_tokens, time.monotonic(), priority, who.tenant
         )
+        if request.prompt_token_ids is not self._last_prompt[0]:  # A request's choices share one list.
+            self._last_prompt = request.prompt_token_ids, array("i", request.prompt_token_ids)
+        request.prompt_token_ids = self._last_prompt[1]
         stream.names = self._naming.name(request, stream.tenant)
         client = _Client(stream, request.request_id, wire.encode_request(request), call is not None, who)
         if call:
