@@ -12,6 +12,7 @@ from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.tokenize.protocol import TokenizeRequest
 from vllm.entrypoints.serve.tokenize.serving import ServingTokenization
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.exceptions import VLLMNotFoundError, VLLMValidationError
@@ -107,8 +108,19 @@ class _Renderer(OnlineRenderer):
     ) -> Any:
         limits.check_options(request)
         limits.check_chat(messages, tool_dicts)
-        return await super().preprocess_chat(request, messages, tool_dicts, **rest)
+        conversation, prompts = await super().preprocess_chat(request, messages, tool_dicts, **rest)
+        return conversation, self._with_room(request, prompts)
 
     async def preprocess_completion(self, request: Any, *args: Any, **rest: Any) -> Any:
         limits.check_options(request)
-        return await super().preprocess_completion(request, *args, **rest)
+        return self._with_room(request, await super().preprocess_completion(request, *args, **rest))
+
+    def _with_room(self, request: Any, prompts: list[EngineInput]) -> list[EngineInput]:
+        """vLLM would blame `max_tokens` for a prompt that just fills the context."""
+        most = self.model_config.max_model_len
+        is_full = any(len(prompt["prompt_token_ids"]) >= most for prompt in prompts)
+        if is_full and not isinstance(request, TokenizeRequest):
+            raise VLLMValidationError(
+                f"the prompt leaves no room for an answer in a context of {most} tokens"
+            )
+        return prompts

@@ -5,7 +5,7 @@ import subprocess
 
 import grpc
 import pytest
-from differential import FUNCTION
+from differential import FUNCTION, NO_BLANKS
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from running import BATON, prompt
@@ -77,6 +77,7 @@ def test_a_forced_call_follows_the_reasoning_and_fits_its_schema(cluster):
         "tool_choice": "required",
         "parallel_tool_calls": False,
         "max_tokens": 300,
+        "logit_bias": NO_BLANKS,
     }
     chat = [{"role": "user", "content": TEXT}]
     (choice,) = collect(

@@ -44,6 +44,8 @@ SCHEMA = {
     "additionalProperties": False,
 }
 FUNCTION = {"name": "weather", "description": "Today's.", "parameters": SCHEMA, "strict": True}
+# tiny-v4's tab, line ends and space. Where a grammar allows them, it would write nothing else.
+NO_BLANKS = dict.fromkeys((212, 213, 216, 235), -100)
 CALL = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
 SAMPLING = {
     "temperature": [0, 0.7, 1.5],
@@ -151,6 +153,7 @@ def generate(seed):
                 ):
                     body.pop(name, None)
                 body |= {"max_tokens": 300, "thinking_token_budget": 2, "parallel_tool_calls": False}
+                body["logit_bias"] = NO_BLANKS
                 body.pop("truncate_prompt_tokens", None)
     if has_form:
         body |= rng.choice(FORMS)
