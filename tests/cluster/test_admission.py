@@ -85,6 +85,7 @@ async def test_a_short_prompt_passes_a_long_one_on_the_same_prefill_worker(clust
     assert [await first] == plain.answers([long])
 
 
+@pytest.mark.slow
 async def test_a_pool_held_nearly_full_makes_no_storm_of_retractions(cluster):
     with cluster.counting() as counts:
         async with AsyncClient(cluster.grpc) as client:

@@ -73,6 +73,7 @@ def test_by_closing_an_http_connection(cluster, stream):
     assert counts["computed_tokens/decode"] < 3999
 
 
+@pytest.mark.slow
 async def test_a_client_that_stops_reading_loses_its_blocks_but_no_token(cluster, plain):
     tokens, sampling = job(20, 700, seed="slow")
     options = [("grpc.http2.bdp_probe", 0)]  # Or gRPC would buffer megabytes for it.

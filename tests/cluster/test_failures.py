@@ -10,6 +10,8 @@ from running import SEEDED, TAPPED, eventually, job, outgrowing, prompt, running
 
 from baton import BatonError
 
+pytestmark = pytest.mark.slow
+
 CRAMPED = {
     # Room for the longest prompt only chunk by chunk, and for little beside it.
     "prefill": {"replicas": 2, "pool_bytes": "36MiB", "engine": TAPPED},

@@ -29,6 +29,7 @@ async def test_streams_take_turns_in_the_store_and_come_back_exact(cluster, plai
     assert compared["restored"] and not compared["different"]
 
 
+@pytest.mark.slow
 async def test_a_snapshot_damaged_in_the_store_is_prefilled_again(cluster, plain):
     jobs = outgrowing(seed=0, max_tokens=400)
     cluster.tap.damage("retraction", 0)
@@ -37,6 +38,7 @@ async def test_a_snapshot_damaged_in_the_store_is_prefilled_again(cluster, plain
     assert counts["damaged_moves"] == 1 and counts["recomputed_tokens"] > 0
 
 
+@pytest.mark.slow
 async def test_cancelling_streams_while_they_rotate_frees_everything(cluster, plain):
     answers = asyncio.ensure_future(cluster.answers(outgrowing(seed=0, max_tokens=3000)))
     await retracted(cluster, times=3)

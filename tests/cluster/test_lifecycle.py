@@ -12,6 +12,7 @@ from baton import AsyncClient, BatonError
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
+@pytest.mark.slow
 async def test_smollm2_answers_in_words_and_a_stop_lets_it_finish(tmp_path):
     with running(tmp_path, {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}) as cluster:
         with cluster.counting() as counts:
@@ -40,11 +41,13 @@ def failure(folder, config):
     return (folder / "stderr").read_text()
 
 
+@pytest.mark.slow
 def test_unlike_pools_are_refused_by_the_field(tmp_path):
     config = {"decode": {"engine": {"hf_overrides": {"rms_norm_eps": 1e-5}}}}
     assert "prefill-0 and decode-0 differ in config.rms_norm_eps" in failure(tmp_path, config)
 
 
+@pytest.mark.slow
 def test_a_misspelt_engine_argument_is_named(tmp_path):
     message = failure(tmp_path, {"prefill": {"engine": {"max_num_seq": 4}}})
     assert "prefill.engine.max_num_seq is not a vLLM engine argument; did you mean max_num_seqs?" in message

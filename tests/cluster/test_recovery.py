@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import uuid
 from contextlib import contextmanager
 
 import grpc
@@ -73,6 +74,8 @@ class Streams:
 
     def __init__(self, cluster, plain):
         self.cluster, self.plain = cluster, plain
+        # Or a prefix that an earlier test has left would serve instead of the checkpoint.
+        self.salt = {"cache_salt": uuid.uuid4().hex}
         stops = {"seed": 3, "min_tokens": TOKENS - 10, "stop_token_ids": list(range(20, 140))}
         self.jobs = [
             job(500, TOKENS, GREEDY),
@@ -86,7 +89,7 @@ class Streams:
         cluster = self.cluster
 
         def start():
-            exact = [cluster.answer(*one) for one in self.jobs]
+            exact = [cluster.answer(tokens, sampling | self.salt) for tokens, sampling in self.jobs]
             return asyncio.gather(self._unseeded(), asyncio.to_thread(self._json), *exact)
 
         with cluster.counting() as counts:
@@ -112,7 +115,7 @@ class Streams:
         return msgspec.msgpack.decode(self.unseeded_responses[0].resume_token[32:], type=Claim).seed
 
     def _json(self):
-        body = {"prompt": prompt(240), "max_tokens": 500, "seed": 5}
+        body = {"prompt": prompt(240), "max_tokens": 500, "seed": 5, **self.salt}
         reply = self.cluster.http.post(
             "/v1/completions", json={**body, "structured_outputs": {"json": SCHEMA}}
         )
@@ -155,6 +158,7 @@ async def test_streams_outlive_redis_rays_head_and_the_supervisor(cluster, plain
     assert pids() == before and counts["recomputed_tokens"] == 0
 
 
+@pytest.mark.slow
 async def test_a_full_decoder_passes_streams_to_one_with_room(cluster, plain):
     jobs = outgrowing(seed=0, max_tokens=400)
     await cluster.forget_long_answers()
@@ -165,7 +169,7 @@ async def test_a_full_decoder_passes_streams_to_one_with_room(cluster, plain):
             lambda: cluster.metrics()["running_requests/decode"] == 6,
         )
         assert await answers == plain.answers(jobs)
-    assert counts["migrations"] > 0 and counts["recomputed_tokens"] == 0
+    assert counts["migrations"] > 0 and counts["recomputed_tokens"] == 0, counts
 
 
 async def test_a_drain_moves_the_cache_and_computes_nothing_again(cluster, plain):
@@ -268,6 +272,7 @@ async def test_the_client_resumes_through_another_router_which_adopts_the_stream
     assert counts["recomputed_tokens"] == 0 and counts["computed_tokens/prefill"] == 240
 
 
+@pytest.mark.slow
 async def test_nan_takes_a_decoder_out_and_a_damaged_checkpoint_is_passed_over(cluster, plain):
     async def spoil(busy, _):
         cluster.tap.damage("transit", 0)
@@ -278,6 +283,7 @@ async def test_nan_takes_a_decoder_out_and_a_damaged_checkpoint_is_passed_over(c
     assert (counts["recoveries"], counts["damaged_moves"]) == (4, 1)
 
 
+@pytest.mark.slow
 async def test_a_short_run_of_chaos_loses_and_changes_no_stream(cluster, redis):
     await eventually(lambda: set(cluster.states("router").values()) == {"ready"}, 120)
     faults = [("kill", "prefill"), ("freeze", "redis"), ("kill", "store"), ("freeze", "router")]

@@ -11,6 +11,8 @@ from tapping import compare_bytes
 
 from baton import BatonError
 
+pytestmark = pytest.mark.slow
+
 TWO_RANKS = {**TAPPED, "tensor_parallel_size": 2, "max_num_seqs": 4}
 UNEQUAL = {
     "prefill": {"pool_bytes": "64MiB", "engine": TAPPED},

@@ -215,6 +215,7 @@ class TestPrivateCluster:
         assert [(cluster.folder / f"{pid}.resumable").read_text() for pid in routers] == ["False", "False"]
 
 
+@pytest.mark.slow
 class TestJoinedCluster:
     """Three nodes, whose head keeps its state in a Redis of its own and runs no worker."""
 

@@ -104,7 +104,7 @@ def test_choices_are_told_apart_and_the_prompt_counts_once(doors):
         call_generate(doors, request)
 
 
-@pytest.mark.parametrize("stop", [None, "never"])
+@pytest.mark.parametrize("stop", [pytest.param(None, marks=pytest.mark.slow), "never"])
 def test_an_answer_resumes_from_any_message(doors, stop):
     doors.say(TWO_CALLS, step_s=0.004)
     request = make_request(QUESTION, {"tools": TOOLS, "stop": stop})

@@ -92,6 +92,7 @@ FAULTS = [
     {"model": "other"},
     {"seed": "x"},
 ]
+FORBIDDEN = -9999
 # They differ between any two servers, or with what each has cached.
 INCIDENTAL = {"id", "call_id", "created", "created_at", "completed_at", "system_fingerprint", "signature"}
 INCIDENTAL |= {"prompt_tokens_details", "input_tokens_details", "cached_tokens_per_turn"}
@@ -180,8 +181,16 @@ def conversation(rng, text):
     )
 
 
+def without_forbidden(top):
+    """Tokens that a grammar forbids tie, and which of them vLLM lists depends on the batch."""
+    rows = [row for row in top if (row or {}).get("logprob") != FORBIDDEN]
+    return [row and {key: one for key, one in row.items() if one != FORBIDDEN} for row in rows]
+
+
 def essence(value):
     if isinstance(value, dict):
+        if isinstance(top := value.get("top_logprobs"), list):
+            value = value | {"top_logprobs": without_forbidden(top)}
         return {key: essence(one) for key, one in value.items() if key not in INCIDENTAL}
     return list(map(essence, value)) if isinstance(value, list) else value
 
@@ -214,6 +223,7 @@ async def over_http(client, path, body):
         texts = Counter()
         for event in events:
             texts[event["type"]] = (texts[event["type"]] or "") + event.get("delta", "")
+        del events[-1]["response"]["usage"]["output_tokens_details"]  # As below.
         return essence(events[-1]["response"]) | texts
     whole = {}
     for event in events:
@@ -247,7 +257,7 @@ async def over_grpc(client, prompt, options):
             choice.reasoning,
             [[call.name, call.arguments] for call in choice.tool_calls],
             choice.finish_reason,
-            [max(row.logprob, -9999) for row in choice.logprobs],
+            [max(row.logprob, FORBIDDEN) for row in choice.logprobs],
         ]
         for choice in choices
     ]
@@ -273,14 +283,23 @@ def as_grpc(reply):
     return result
 
 
+def leaves_that_differ(ours, theirs, path=""):
+    if isinstance(ours, list) and isinstance(theirs, list):
+        ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        for key in ours | theirs:
+            yield from leaves_that_differ(ours.get(key, ...), theirs.get(key, ...), f"{path}/{key}")
+    elif ours != theirs:
+        yield f"{path}: Baton {ours!r}, vLLM {theirs!r}"
+
+
 async def compare(cluster, vllm, seeds):
     """`vllm` is an asynchronous httpx client. Returns counts, and the differences."""
     counts, differences, turns = Counter(), [], asyncio.Semaphore(4)
 
     def note(kind, seed, ours, theirs):
         counts[kind] += 1
-        if ours != theirs:
-            differences.append((kind, seed, generate(seed)[1], ours, theirs))
+        differences.extend(f"seed {seed}, {kind}{leaf}" for leaf in leaves_that_differ(ours, theirs))
 
     async def one(seed):
         path, body = generate(seed)
@@ -336,9 +355,7 @@ def main(count, first_seed=0):
     config = {"model": "tiny-v4", "prefill": {"engine": ENGINE}, "decode": {"engine": ENGINE}}
     with plain_server(folder, ENGINE) as connect, running(folder, config) as cluster:
         counts, differences = asyncio.run(compare(cluster, connect(), range(first_seed, first_seed + count)))
-    for kind, seed, body, ours, theirs in differences:
-        print(f"{kind}, seed {seed}: {body}\n  Baton: {ours}\n  vLLM:  {theirs}")
-    print(f"{dict(counts)}: {len(differences)} differ. Logs are in {folder}.")
+    print(*differences, f"{dict(counts)}: {len(differences)} differ. Logs are in {folder}.", sep="\n")
     return bool(differences)
 
 

@@ -12,6 +12,8 @@ import pytest
 
 from engine.models import resolve_model
 
+pytestmark = pytest.mark.slow
+
 # Around the edges of windows and blocks. The indexer leaves keys out only beyond 2,048 tokens.
 PROMPT_LENGTHS = [3, 127, 256, 2300]
 NEW_TOKENS = 8
