@@ -203,7 +203,7 @@ def simulate(
             traceback.print_exception(error.__cause__)
         _fail(str(error))
     for name, figure in figures.items():
-        print(f"  {name:<26}{figure}")
+        print(f"  {name:<37}{figure}")
 
 
 def _printed(responses: Iterator[GenerateResponse]) -> Iterator[GenerateResponse]:
