@@ -13,7 +13,7 @@ MAIN = {
     "health": {"suspect_s": 60},
     "router": {
         "max_queued_requests": 48,
-        "slow_reader_s": 1,
+        "slow_reader_s": 5,
         "cache_groups": {"ann": "friends", "bob": "friends"},
     },
 }

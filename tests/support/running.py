@@ -116,7 +116,8 @@ class Cluster:
                 responses.append(response)
                 if on_token:
                     on_token(sum(len(r.token_ids) for r in responses))
-        return Answer.of(responses)
+        # This takes a second, in which the other streams must not pass for slow readers.
+        return await asyncio.to_thread(Answer.of, responses)
 
     async def answers(self, jobs):
         return await asyncio.gather(*(self.answer(*one) for one in jobs))
