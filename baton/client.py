@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from types import ModuleType
-from typing import Any, Generic, Self, TypeVar, Unpack, cast
+from typing import Any, Self, Unpack, cast
 
 import grpc
 
@@ -37,8 +37,6 @@ _CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
 )
 
-Channel = TypeVar("Channel")
-
 
 class BatonError(Exception):
     """A call failed. `str(error)` is the server's message, or gRPC's if no server answered."""
@@ -53,7 +51,7 @@ class BatonError(Exception):
         return self.message
 
 
-class _Routers(Generic[Channel]):
+class _Routers[Channel]:
     """A channel to each router. Calls go to one of them until it fails."""
 
     def __init__(

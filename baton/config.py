@@ -6,7 +6,7 @@ import os
 import re
 import reprlib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 import yaml
@@ -26,7 +26,6 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 Role = Literal["prefill", "decode"]
-Model = TypeVar("Model", bound=BaseModel)
 
 TINY_MODEL = "tiny-v4"
 MAX_FILE_BYTES = 256 << 10
@@ -315,7 +314,9 @@ def read_file(path: Path, max_bytes: int = MAX_FILE_BYTES) -> bytes:
     return content
 
 
-def parse_yaml(path: Path, content: bytes, model: type[Model], secret: bool = False) -> Model:
+def parse_yaml[Model: BaseModel](
+    path: Path, content: bytes, model: type[Model], secret: bool = False
+) -> Model:
     """Raises `ConfigError`. If `secret`, its message repeats no value, and no name that could be a key."""
     data = _plain_data(path, content, secret)
     try:

@@ -8,7 +8,7 @@ import hmac
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol
 
 from pydantic import BaseModel, Field
 from redis import RedisError
@@ -20,7 +20,6 @@ from baton.config import RedisConfig, Role
 
 Kind = Literal[Role, "store", "router"]
 State = Literal["starting", "ready", "draining", "dead"]
-Model = TypeVar("Model", bound=BaseModel)
 
 _TIMEOUT_S = 1
 # Routers put back what expires, so only a stopped cluster's entries are lost.
@@ -185,7 +184,7 @@ class RedisRegistry:
         body = value.model_dump_json().encode()
         return self._signature(type(value), body) + body
 
-    def _verified(self, model: type[Model], value: bytes) -> Model | None:
+    def _verified[Model: BaseModel](self, model: type[Model], value: bytes) -> Model | None:
         signature, body = value[:_SIGNATURE_BYTES], value[_SIGNATURE_BYTES:]
         sound = hmac.compare_digest(signature, self._signature(model, body))
         return model.model_validate_json(body) if sound else None

@@ -3,14 +3,12 @@
 import asyncio
 import threading
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 import uvloop
 
 from baton import secret
-
-T = TypeVar("T")
 
 # Between Baton's own processes, which report a whole step in one message.
 _INTERNAL = (
@@ -53,6 +51,6 @@ class LoopThread:
         self.loop = uvloop.new_event_loop()
         threading.Thread(target=self.loop.run_forever, name=name, daemon=True).start()
 
-    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def run[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine there and wait for its result."""
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()

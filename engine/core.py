@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from vllm.config import VllmConfig
 from vllm.v1.engine import EngineCoreOutputs
@@ -26,7 +26,6 @@ from engine.pool import Pool
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 # Returns whether it is done. If not, it is tried again whenever something may have changed.
 Chore = Callable[[], bool]
 StepOutputs = dict[int, EngineCoreOutputs]
@@ -70,7 +69,7 @@ class Engine:
 
         self._inbox.put(chore)
 
-    def until(self, attempt: Callable[[], T | None]) -> asyncio.Future[T]:
+    def until[T](self, attempt: Callable[[], T | None]) -> asyncio.Future[T]:
         """Run `attempt` between steps until it returns a result. Once cancelled, it does not start."""
         future: asyncio.Future[T] = self._loop.create_future()
 

@@ -4,13 +4,10 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
-from typing import TypeVar
 
 import numpy as np
 
 from baton.v1.transfer_pb2 import Block, Part
-
-T = TypeVar("T")
 
 NAME_BYTES = 20
 _PREFIX = "prefix/"
@@ -33,7 +30,7 @@ class BodyNames:
         return self._names[: position // size]
 
 
-def prefixes_in(known: Mapping[bytes, T], names: Sequence[bytes]) -> Iterator[tuple[int, T]]:
+def prefixes_in[T](known: Mapping[bytes, T], names: Sequence[bytes]) -> Iterator[tuple[int, T]]:
     """The prefixes of a body that are known by their last block, longest first: its count, and its entry."""
     for count in compress(range(len(names), 0, -1), map(known.__contains__, reversed(names))):
         yield count, known[names[count - 1]]

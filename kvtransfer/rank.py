@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from baton.v1.transfer_pb2 import CopyJob, Part, Region
 from kvtransfer.agent import Agent
@@ -11,8 +11,6 @@ from kvtransfer.arena import map_arena, node_id
 from kvtransfer.errors import DamagedError, MoveError
 from kvtransfer.layout import Layout
 from kvtransfer.memory import Bytes, PoolMemory
-
-T = TypeVar("T")
 
 # Threads start on demand. A read from a frozen peer holds one, and must not hold up the others.
 MAX_THREADS = 1024
@@ -60,7 +58,7 @@ class LocalRank:
             block.checksum = checksum
         return part
 
-    async def _in_thread(self, function: Callable[..., T], argument: object) -> T:
+    async def _in_thread[T](self, function: Callable[..., T], argument: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, argument)
 
     def _attach(self, place: Region) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from baton.config import Config, ConfigError, read_file
 from router.keys import Holder, Keys
@@ -13,13 +12,12 @@ from router.tls import Identity, ServerTls
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 POLL_S = 0.5
 MAX_FILE_BYTES = 1 << 20
 
 
-class Watched(Generic[T]):
+class Watched[T]:
     """Hands `use` what some files say: now, or it raises `ConfigError`, and after each sound change.
 
     Contents are compared, so it does not matter how a file is replaced.

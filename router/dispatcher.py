@@ -16,7 +16,6 @@ placements failed in a row.
 
 import math
 from collections.abc import Sequence
-from typing import Generic, TypeVar
 
 from baton.config import HealthConfig, RouterConfig
 from baton.v1 import worker_pb2 as pb
@@ -29,8 +28,6 @@ from router.reuse import Reuse
 from router.stream import Stage, Stream
 from router.trials import MAX_FAILURES, Trials
 
-Payload = TypeVar("Payload")
-
 # Time is counted in ticks, so that a router which was itself frozen blames nobody.
 TICK_S = 0.25
 MAX_RETRY_S = 60
@@ -39,7 +36,7 @@ PACE_STARTS = 256
 _NOBODY = frozenset[str]()
 
 
-class Dispatcher(Generic[Payload]):
+class Dispatcher[Payload]:
     """Report events, then call `decide` and carry out its orders before reporting more."""
 
     def __init__(
