@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from baton.memory_file import memory_file
 from baton.v1.transfer_pb2 import Region
 from kvtransfer.errors import MoveError
 from kvtransfer.memory import Bytes
@@ -23,7 +24,7 @@ def create_arena(size_bytes: int) -> tuple[Bytes, str]:
     available = psutil.virtual_memory().available
     if size_bytes > available:
         raise ValueError(f"store.bytes is {size_bytes:,}, but this node has {available:,} bytes available")
-    descriptor = os.memfd_create(f"baton-store-{uuid.uuid4().hex}")
+    descriptor = memory_file(f"baton-store-{uuid.uuid4().hex}")
     os.ftruncate(descriptor, size_bytes)
     path = f"/proc/{os.getpid()}/fd/{descriptor}"
     return np.memmap(path, mode="r+"), path

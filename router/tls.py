@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from baton.config import ConfigError, TlsConfig
+from baton.memory_file import memory_file
 from baton.secret import private_pem
 
 PEM = serialization.Encoding.PEM
@@ -38,7 +39,7 @@ class Identity:
             raise ConfigError(f"{config.cert_file}: the certificate expired on {end:%Y-%m-%d}")
         cert, key = _joined(chain), private_pem(private_key)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        with os.fdopen(os.memfd_create("identity"), "wb", buffering=0) as file:  # `ssl` takes only a path.
+        with os.fdopen(memory_file("identity"), "wb", buffering=0) as file:  # `ssl` takes only a path.
             file.write(key + cert)
             try:
                 context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -86,11 +87,15 @@ def test_quotas_and_usage_are_shared_and_outlive_their_router(cluster):
         line = 'baton_tenant_completion_tokens_total{tenant="bob"} 3.0'
         return all(line in over_http(cluster, "/metrics", ADMIN) for _ in range(25))
 
+    def is_replaced():
+        with suppress(BatonError):  # The killed router's socket takes connections for a moment yet.
+            return len(ready(cluster) - {pid}) == 2
+
     pid = over_grpc(cluster, BOB)
     wait_for(is_known)
     os.kill(pid, signal.SIGKILL)
     wait_for(lambda: has_ended(pid))
-    wait_for(lambda: len(ready(cluster) - {pid}) == 2)
+    wait_for(is_replaced)
     assert is_known()
     for _ in range(25):
         with pytest.raises(BatonError, match="1 tokens a minute"):
