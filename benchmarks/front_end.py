@@ -80,10 +80,11 @@ async def streaming(client: Http | Grpc, body: bytes, count: int) -> AsyncIterat
             reader.cancel()
 
 
-async def first_tokens_ms(client: Http | Grpc, body: bytes, count: int, step_s: float) -> list[float]:
-    """One at a time, at moments spread evenly over a step."""
+async def first_tokens_ms(client: Http | Grpc, text: str, count: int, step_s: float) -> list[float]:
+    """One at a time, at moments spread evenly over a step. Each begins differently, to miss any cache."""
     times_ms = []
     for number in range(count):
+        body = client.encode(f"{time.monotonic_ns()} {text}", 2)
         await asyncio.sleep((number / count * step_s - time.monotonic()) % step_s)
         start_s = time.monotonic()
         async with aclosing(client.stream(body)) as pieces:
@@ -100,9 +101,9 @@ async def measure(
 
     texts = Texts(model)
     script, endless = texts.script(), client.encode(texts.prompt(100), 100_000)
-    probes = {tokens: client.encode(texts.prompt(tokens), 2) for tokens in options.prompts}
+    probes = {tokens: texts.prompt(tokens) for tokens in options.prompts}
     stub_model.write_script(model, script, LOADS[1])
-    await first_tokens_ms(client, client.encode(texts.prompt(10_000), 2), 8, LOADS[1])  # To warm up.
+    await first_tokens_ms(client, texts.prompt(10_000), 8, LOADS[1])  # To warm up.
     for streams in options.streams:
         stub_model.write_script(model, script, step_s := LOADS[streams])
         async with streaming(client, endless, streams) as tally:
@@ -113,14 +114,14 @@ async def measure(
             share = tokens * step_s / streams / options.seconds
             pace = f"{share:.0%} of the pace, {tokens / messages:.2f} a message"
             report(f"CPU a token, {streams} streams", f"{cpu_s / tokens * 1e6:.0f} us ({pace})")
-            for size, body in probes.items():
-                times_ms = await first_tokens_ms(client, body, PROBES[size], step_s)
+            for size, text in probes.items():
+                times_ms = await first_tokens_ms(client, text, PROBES[size], step_s)
                 figure = f"{statistics.median(times_ms):.1f} ms ({min(times_ms):.1f} to {max(times_ms):.1f})"
                 report(f"first token of {size}, beside {streams} streams", figure)
         await asyncio.sleep(1)
     if options.pause:
         stub_model.write_script(model, script, LOADS[1])
-        huge = client.encode(texts.prompt(HUGE_PROMPT_TOKENS), 2)
+        huge = texts.prompt(HUGE_PROMPT_TOKENS)
         async with streaming(client, endless, 1) as tally:
             await first_tokens_ms(client, huge, 1, LOADS[1])
             await asyncio.sleep(0.1)

@@ -15,6 +15,7 @@ from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from engine import wire
 from engine.session import RouterSession
+from prefill.policy import last_boundary
 from stub_model import MAX_TOKENS, Reciter
 
 BLOCKS, BLOCK_TOKENS = 1 << 30, 256
@@ -90,6 +91,8 @@ class StubWorker(WorkerServiceServicer):
         limit = self.last_request.sampling_params.max_tokens
         if self._info.role == "decode":
             return reciter.begin(ticket, said + 1, limit)
+        for position in {*start.keep, last_boundary(start.tokens, BLOCK_TOKENS)} - {0}:
+            session.event(pb.Event(ticket=ticket, kind=pb.EVENT_KIND_KEPT, position=position))
         reciter.begin(ticket, said, limit)
         first = reciter.say(ticket)
         if not said:
