@@ -13,11 +13,14 @@ from workloads import Request, Workloads
 
 Scenario = Callable[[System, Workloads, Result], Awaitable[None]]
 
+# What is left to compute after a checkpoint or a cached prefix.
+_SHORT_PROMPTS = (10, 40, 125, 250, 500)
+
 
 async def warm_up(system: System, workloads: Workloads, result: Result) -> None:
     """Runs every prompt length and batch size once, since a kernel that compiles under load freezes it."""
     profile = workloads.profile
-    lengths = sorted({*profile.latency_prompts, profile.overload[1], profile.mixed[0]})
+    lengths = sorted({*_SHORT_PROMPTS, *profile.latency_prompts, profile.overload[1], profile.mixed[0]})
     traces: list[Trace] = []
     for length in lengths:
         await send(system, [workloads.request(length, 4)], traces)

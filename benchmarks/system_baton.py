@@ -41,7 +41,7 @@ def cluster_config(profile: Profile, model: str, extra_engine: Mapping[str, Any]
         }
         for role in ("prefill", "decode")
     }
-    router = {"grpc_port": 0, "http_port": 0, "drain_s": 0}
+    router = {"grpc_port": 0, "http_port": 0}
     return {"model": model, **pools, "store": {"bytes": profile.store}, "router": router}
 
 

@@ -46,7 +46,8 @@ async def main():
         load = asyncio.gather(*(generate(2000, 2000) for _ in range(64)))
         await eventually(lambda: cluster.metrics()["retractions"] > before, timeout_s=90)
         with cluster.tap.recording() as records:
-            await asyncio.sleep(4)
+            before = cluster.metrics()["retractions"]
+            await eventually(lambda: cluster.metrics()["retractions"] > before + 12, timeout_s=40)
         load.cancel()
         # Some were saved before the recording began.
         offered = {record["block"] for record in records if record["event"] == "offered"}
