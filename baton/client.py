@@ -13,7 +13,15 @@ import grpc
 from baton.attempts import Attempts
 from baton.requests import Options, Prompt, make_request, make_tokenize_request
 from baton.tls import Tls
-from baton.v1.admin_pb2 import DrainRequest, ScaleRequest, ShutdownRequest, StatusRequest, StatusResponse
+from baton.v1.admin_pb2 import (
+    DrainRequest,
+    ExamineRequest,
+    ExamineResponse,
+    ScaleRequest,
+    ShutdownRequest,
+    StatusRequest,
+    StatusResponse,
+)
 from baton.v1.admin_pb2_grpc import AdminServiceStub
 from baton.v1.inference_pb2 import GenerateRequest, GenerateResponse, ListModelsRequest, ListModelsResponse
 from baton.v1.inference_pb2_grpc import InferenceServiceStub
@@ -125,6 +133,10 @@ class Client:
         """Asks for a pool of this many workers, without waiting."""
         self._ask("Scale", ScaleRequest(role=role, replicas=replicas))
 
+    def examine(self, prompt_tokens: int = 0) -> ExamineResponse:
+        """What `baton doctor` finds. It takes seconds for each worker."""
+        return self._ask("Examine", ExamineRequest(prompt_tokens=prompt_tokens), timeout_s=None)
+
     def shutdown(self) -> None:
         """Asks the cluster to drain and stop, without waiting for it."""
         self._ask("Shutdown", ShutdownRequest())
@@ -140,13 +152,13 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(self, method: str, request: object) -> Any:
+    def _ask(self, method: str, request: object, timeout_s: float | None = _ASK_TIMEOUT_S) -> Any:
         attempts = Attempts(GenerateRequest(), None, len(self._routers.channels))
         routers = self._routers.in_turn()
         while True:
             call = next(routers)[method]
             try:
-                return call(request, timeout=_ASK_TIMEOUT_S, metadata=self._routers.metadata)
+                return call(request, timeout=timeout_s, metadata=self._routers.metadata)
             except grpc.RpcError as error:
                 _pause_s(attempts, error)
 

@@ -31,6 +31,7 @@ TINY_MODEL = "tiny-v4"
 MAX_FILE_BYTES = 256 << 10
 MAX_REPLICAS = 4096
 MIN_KEY_CHARS = 16
+WILDCARDS = ("0.0.0.0", "::")
 
 _SIZE = re.compile(r"\s*\d*\.?\d+\s*([kmgtp]i?b|b)?\s*", re.IGNORECASE)
 _OWNED_ENGINE_KEYS = {
@@ -38,15 +39,33 @@ _OWNED_ENGINE_KEYS = {
     "kv_transfer_config": "Baton sets up its own connector",
     "scheduler_cls": "Baton relies on vLLM's own scheduler",
     "kv_cache_memory_bytes": "set the pool's `pool_bytes` instead",
-    "distributed_executor_backend": "Baton starts the engine's processes itself",
+    **dict.fromkeys(
+        ("distributed_executor_backend", "nnodes", "node_rank", "master_addr", "master_port"),
+        "Baton starts the engine's processes itself",
+    ),
+    **{
+        f"data_parallel_{name}": "set data_parallel_size, and Baton places the ranks"
+        for name in ("rank", "start_rank", "size_local", "address", "rpc_port", "backend", "external_lb")
+    },
 }
 # Each with the one value that leaves the feature off.
 _UNSUPPORTED_ENGINE_KEYS = {
-    "data_parallel_size": (1, "above 1 is not supported yet; raise `replicas` instead"),
-    "pipeline_parallel_size": (1, "above 1 is not supported yet; use `tensor_parallel_size`"),
-    "speculative_config": (None, "is not supported yet"),
-    "enable_lora": (False, "is not supported yet"),
+    "pipeline_parallel_size": (1, "above 1 is not supported; use data_parallel_size to span nodes"),
+    "prefill_context_parallel_size": (1, "above 1 is not supported"),
+    "decode_context_parallel_size": (1, "above 1 is not supported"),
+    "data_parallel_hybrid_lb": (False, "is not supported; Baton's router balances the ranks"),
+    "enable_elastic_ep": (False, "is not supported; `baton scale` adds and removes whole groups"),
+    "enable_fault_tolerance": (False, "is not supported; Baton replaces a whole group"),
+    "enable_lora": (False, "is not supported"),
 }
+_OWNED_VARIABLES = (
+    "BATON_SECRET",
+    "BATON_PLATFORM",
+    "VLLM_ALLOW_INSECURE_SERIALIZATION",
+    "CUDA_VISIBLE_DEVICES",
+)
+_MAX_DRAFT_TOKENS = 8
+_MTP = "{method: mtp, num_speculative_tokens: 1}"
 
 
 class ConfigError(ValueError):
@@ -82,6 +101,15 @@ def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
 File = Annotated[Path, AfterValidator(_beside_the_file)]
 
 
+def _number_as_text(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be in quotes, since YAML reads it as true or false")
+    return str(value) if isinstance(value, int | float) else value
+
+
+Text = Annotated[str, BeforeValidator(_number_as_text)]
+
+
 def is_loopback(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
@@ -114,7 +142,7 @@ class Section(BaseModel):
 
 
 class PoolConfig(Section):
-    replicas: Integer = Field(default=1, ge=1, le=MAX_REPLICAS, description="How many workers the pool has.")
+    replicas: Integer = Field(default=1, ge=1, le=MAX_REPLICAS, description="Its workers, or groups of them.")
     pool_bytes: Size | None = Field(
         default=None, gt=0, description="The cache pool of each rank. Unset: 512MiB, or a GPU's free memory."
     )
@@ -122,11 +150,23 @@ class PoolConfig(Section):
         default=1, ge=0.01, le=1, description="The part of a GPU that a worker takes. Below 1, engines share."
     )
     engine: dict[str, Any] = Field(default={}, description="vLLM engine arguments, with underscores.")
+    env: dict[str, Text] = Field(default={}, description="Environment variables of its workers.")
+    node_labels: dict[str, Text] = Field(default={}, description="Ray labels that its nodes must have.")
+    gpu: Text | None = Field(default=None, description="Its GPUs' model, or their memory, for the check.")
 
     @property
     def ranks(self) -> int:
         """The tensor-parallel ranks of one worker."""
         return self.engine.get("tensor_parallel_size", 1)
+
+    @property
+    def group_size(self) -> int:
+        """The workers that step together, one for each data-parallel rank."""
+        return self.engine.get("data_parallel_size", 1)
+
+    @property
+    def draft_tokens(self) -> int:
+        return (self.engine.get("speculative_config") or {}).get("num_speculative_tokens", 0)
 
     @property
     def gpus(self) -> float:
@@ -153,16 +193,38 @@ class PoolConfig(Section):
                 if value not in (off, None):
                     raise ValueError(f"{key} {refusal}")
             engine[key] = value
-        ranks = engine.get("tensor_parallel_size", 1)
-        if type(ranks) is not int or not 1 <= ranks <= 1024:
-            raise ValueError(f"tensor_parallel_size should be an integer from 1 to 1024, not {ranks!r:.60}")
+        for key in ("tensor_parallel_size", "data_parallel_size"):
+            if type(ranks := engine.get(key, 1)) is not int or not 1 <= ranks <= 1024:
+                raise ValueError(f"{key} should be an integer from 1 to 1024, not {ranks!r:.60}")
+        if engine.get("speculative_config") is not None:
+            _check_speculation(engine["speculative_config"])
         return engine
+
+    @field_validator("env")
+    @classmethod
+    def _check_env(cls, env: dict[str, str]) -> dict[str, str]:
+        for name, value in env.items():
+            if name in _OWNED_VARIABLES:
+                raise ValueError(f"{name} cannot be set here; Baton sets it")
+            if not re.fullmatch(r"\w+", name, re.ASCII) or "\0" in value:
+                raise ValueError("should be `NAME: value` pairs, with letters, digits and _ in each name")
+        return env
 
     @model_validator(mode="after")
     def _check_sharing(self) -> Self:
         if self.gpu_share < 1 and self.ranks > 1:
             raise ValueError(f"gpu_share below 1 needs tensor_parallel_size 1, not {self.ranks}")
+        if self.gpu_share < 1 and self.group_size > 1:
+            raise ValueError(f"gpu_share below 1 needs data_parallel_size 1, not {self.group_size}")
         return self
+
+
+def _check_speculation(settings: Any) -> None:
+    if not isinstance(settings, dict) or settings.get("method") not in ("mtp", "deepseek_mtp"):
+        raise ValueError(f"speculative_config supports the model's own MTP layer only; write {_MTP}")
+    tokens = settings.get("num_speculative_tokens")
+    if type(tokens) is not int or not 1 <= tokens <= _MAX_DRAFT_TOKENS:
+        raise ValueError(f"speculative_config needs num_speculative_tokens from 1 to {_MAX_DRAFT_TOKENS}")
 
 
 class DecodeConfig(PoolConfig):
@@ -184,6 +246,9 @@ class RouterConfig(Section):
     replicas: Integer = Field(default=1, ge=1, le=64, description="How many routers.")
     share_ports: bool = Field(default=False, description="Routers listen on the same two ports.")
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that both ports bind.")
+    node_labels: dict[str, Text] = Field(
+        default={}, description="Ray labels that the routers' nodes must have."
+    )
     grpc_port: Integer = Field(default=50051, ge=0, le=65535, description="0 picks a free port.")
     http_port: Integer = Field(default=8000, ge=0, le=65535, description="0 picks a free port.")
     drain_s: Real = Field(default=30, ge=0, description="How long running streams may go on after a stop.")
@@ -207,6 +272,10 @@ class RouterConfig(Section):
     def _check_ports(self) -> Self:
         if self.grpc_port == self.http_port != 0:
             raise ValueError(f"grpc_port and http_port are both {self.grpc_port}")
+        if self.node_labels and self.host not in WILDCARDS:
+            raise ValueError(
+                "node_labels needs host 0.0.0.0 or ::, or the routers stay where `baton up` runs"
+            )
         if self.share_ports:
             return self
         taken = f"{self.replicas} routers take {self.replicas} consecutive ports of each kind"
@@ -268,6 +337,14 @@ class HealthConfig(Section):
     outage_s: Real = Field(
         default=600, ge=0, description="How long open streams wait for a pool that has no worker."
     )
+    start_s: Real = Field(default=600, ge=1, description="The limit on each short phase of a start.")
+    load_s: Real = Field(default=3600, ge=1, description="The limit on loading weights.")
+    compile_s: Real = Field(default=1800, ge=1, description="The limit on compiling, and on warming up.")
+
+
+class TracingConfig(Section):
+    endpoint: str = Field(pattern=r"^https?://\S+$", description="An OTLP collector's gRPC address.")
+    sample: Real = Field(default=1, ge=0, le=1, description="The part of the requests that is traced.")
 
 
 class Config(Section):
@@ -275,6 +352,11 @@ class Config(Section):
     aliases: list[Annotated[str, Field(min_length=1)]] = Field(
         default=[], description="Further names that requests may give for the model."
     )
+    layers: Integer | None = Field(
+        default=None, ge=1, description="Cuts V4 to this depth, with dummy weights."
+    )
+    kernel_cache: File | None = Field(default=None, description="Each node's folder for compiled kernels.")
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(lambda name: str(name).lower())] = "text"
     prefill: PoolConfig = PoolConfig()
     decode: DecodeConfig = DecodeConfig()
     store: StoreConfig = StoreConfig()
@@ -283,10 +365,20 @@ class Config(Section):
     redis: RedisConfig | None = None
     access: AccessConfig = AccessConfig()
     tls: TlsConfig | None = None
+    tracing: TracingConfig | None = None
 
     @property
     def pools(self) -> dict[Role, PoolConfig]:
         return {"prefill": self.prefill, "decode": self.decode}
+
+    @model_validator(mode="after")
+    def _check_drafts(self) -> Self:
+        if self.prefill.draft_tokens != self.decode.draft_tokens:
+            raise ValueError(
+                f"prefill.engine.speculative_config drafts {self.prefill.draft_tokens} tokens and decode's"
+                f" {self.decode.draft_tokens}; give both the same, since the draft layer's cache moves too"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_exposure(self) -> Self:
@@ -369,7 +461,7 @@ def _without_keys(message: str) -> str:
 
 def _describe(error: ErrorDetails, secret: bool) -> str:
     is_url = isinstance(error["input"], str) and "://" in error["input"]
-    hidden = secret or is_url or error["loc"][:1] in (("redis",), ("access",), ("tls",))
+    hidden = secret or is_url or not {"redis", "access", "tls", "env"}.isdisjoint(error["loc"][:2])
     got = "a value that is not shown" if hidden else reprlib.repr(error["input"])
     if error["type"] == "value_error":
         cause = str(error["ctx"]["error"])

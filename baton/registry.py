@@ -36,6 +36,9 @@ class Entry(BaseModel):
     pid: int = 0
     address: str = ""
     http_address: str = ""
+    # Of a worker that steps with others: the id of the one that has rank 0, and its own rank.
+    group: str = ""
+    rank: int = 0
 
 
 class Membership(BaseModel):
@@ -43,7 +46,7 @@ class Membership(BaseModel):
 
     version: int = 0
     entries: list[Entry] = []
-    # The size up to which each pool has GPUs. Empty on the CPU platform.
+    # The replicas for which each pool has GPUs. Empty on the CPU platform.
     max_replicas: dict[Role, int] = {}
     # The latest orders that the supervisor has taken, by id.
     obeyed: list[str] = []
@@ -84,6 +87,10 @@ class Ledger(BaseModel):
     seat: int
     at_s: float
     tenants: dict[str, Use]
+    # As in `router.figures`.
+    totals: dict[str, float] = {}
+    gauges: dict[str, float] = {}
+    retired: dict[str, int] = {}
 
 
 class RegistryError(Exception):

@@ -30,7 +30,7 @@ class Checkpoints:
 
     def take(self, job: Job, position: int) -> None:
         """When the stream reaches `position`, unless the last one is still under way."""
-        if self._worker.store and job.resident and job not in self._taking:
+        if self._worker.store and job.resident and job not in self._taking and not job.start.examined:
             source = Boundary(job.resident, self._worker.ranks, position)
             task = self._taking[job] = asyncio.create_task(
                 self._take(job, source, position, self._worker.store)

@@ -18,9 +18,9 @@ from dataclasses import dataclass, field
 from kvtransfer.layout import Footprint, blocks_for
 
 # A retraction takes a few steps. Charging ahead lets it end before its blocks are needed.
-AHEAD_TOKENS = 16
-# A checkpoint is ordered this many tokens before its position, which it must not miss.
-NOTICE_TOKENS = 8
+AHEAD_STEPS = 16
+# A checkpoint is ordered this many steps before its position, which it must not miss.
+NOTICE_STEPS = 8
 
 
 class Stage(enum.IntEnum):
@@ -70,7 +70,10 @@ class DecodePolicy:
         footprint: Footprint,
         max_stall_s: float,
         checkpoint_tokens: int = 0,
+        step_tokens: int = 1,
     ) -> None:
+        """`step_tokens` is the most that one step adds to a stream."""
+        self._ahead_tokens, self._notice_tokens = AHEAD_STEPS * step_tokens, NOTICE_STEPS * step_tokens
         self._spare, self._max_requests, self._footprint = blocks, max_requests, footprint
         # The other half is for saving the victims, loading the stream and its first step.
         self._turn_s = max_stall_s / 2
@@ -112,7 +115,7 @@ class DecodePolicy:
         seat = self._seats[ticket]
         seat.tokens = tokens
         self._charge(seat, self._need(seat))
-        self._plan_checkpoints(seat, tokens + NOTICE_TOKENS // 2)
+        self._plan_checkpoints(seat, tokens + self._notice_tokens // 2)
 
     def allocated(self, ticket: str, rows: Sequence[int]) -> None:
         """A loading seat has these body blocks. Those that another seat holds are charged once."""
@@ -129,6 +132,13 @@ class DecodePolicy:
             self._enter(seat, Stage.RUNNING)
         self._charge(seat, self._need(seat))
         self._order_checkpoint(seat)
+
+    def retract(self, ticket: str, now_s: float) -> bool:
+        """Make a seat a victim, if it is running."""
+        if seat := self._stages[Stage.RUNNING].get(ticket):
+            seat.stalled_since_s = now_s
+            self._enter(seat, Stage.LEAVING)
+        return seat is not None
 
     def saved(self, ticket: str) -> None:
         seat = self._seats[ticket]
@@ -171,8 +181,7 @@ class DecodePolicy:
         while short > 0 and self._stages[Stage.RUNNING]:
             seat = next(iter(self._stages[Stage.RUNNING].values()))
             short -= self._yield(seat)
-            seat.stalled_since_s = now_s
-            self._enter(seat, Stage.LEAVING)
+            self.retract(seat.ticket, now_s)
             decisions.retract.append(seat.ticket)
         if stored and not any(self._stages[stage] for stage in _MOVING):
             seat = next(reversed(self._stages[Stage.RESERVED].values()))
@@ -185,13 +194,13 @@ class DecodePolicy:
             seat.boundary = blocks_for(earliest, size := self._footprint.block_tokens) * size
 
     def _order_checkpoint(self, seat: Seat) -> None:
-        if seat.tokens + NOTICE_TOKENS > seat.boundary:
+        if seat.tokens + self._notice_tokens > seat.boundary:
             if seat.boundary < seat.max_tokens:  # The last is of use too: the next turn starts from it.
                 self._due.append((seat.ticket, int(seat.boundary)))
             seat.boundary += self._checkpoint_tokens
 
     def _need(self, seat: Seat) -> int:
-        return self._footprint.blocks(min(seat.tokens + AHEAD_TOKENS, seat.max_tokens))
+        return self._footprint.blocks(min(seat.tokens + self._ahead_tokens, seat.max_tokens))
 
     def _yield(self, seat: Seat) -> int:
         """The blocks that its leaving frees."""

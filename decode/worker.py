@@ -1,10 +1,12 @@
 """The decode worker: reads a snapshot, continues it, and takes turns in the store when the pool is full."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 from baton.config import Config
+from baton.startup import Rendezvous
 from baton.v1 import worker_pb2 as pb
 from decode.arrivals import Arrivals
 from decode.checkpoints import Checkpoints
@@ -17,18 +19,28 @@ from engine.resident import Resident
 from engine.session import RouterSession
 from engine.source import PoolSource
 from engine.worker import Worker
+from kvtransfer import network
 from kvtransfer.errors import MoveError, StoreFullError
+from kvtransfer.gauge import Gauge
 from kvtransfer.move import Source, move
+from kvtransfer.rank import Rank
 
 
 class DecodeWorker(Worker):
-    def __init__(self, worker_id: str, config: Config, host: str) -> None:
-        super().__init__(worker_id, "decode", config, host)
+    def __init__(
+        self, worker_id: str, config: Config, host: str, rendezvous: Rendezvous | None = None
+    ) -> None:
+        super().__init__(worker_id, "decode", config, host, rendezvous)
 
     async def prepare(self) -> None:
         info, config = self.info, self.config.decode
         self._policy = DecodePolicy(
-            info.total_blocks, info.max_requests, self.footprint, config.max_stall_s, config.checkpoint_tokens
+            info.total_blocks,
+            info.max_requests,
+            self.footprint,
+            config.max_stall_s,
+            config.checkpoint_tokens,
+            1 + config.draft_tokens,
         )
         self._checkpoints, self._orphans, self._arrivals = Checkpoints(self), Orphans(), Arrivals()
 
@@ -69,6 +81,10 @@ class DecodeWorker(Worker):
         self._policy.remove(job.ticket)
         self._decide()
 
+    def retract(self, job: Job) -> None:
+        if self._policy.retract(job.ticket, time.monotonic()):
+            job.turn.set()
+
     def abandon(self, job: Job) -> None:
         if job.start.resumable and job.has_stepped:
             self._orphans.keep(job)
@@ -94,6 +110,7 @@ class DecodeWorker(Worker):
         self._decide()
 
     def load(self) -> pb.Load:
+        self.counters["dropped_blocks"] = self.engine.pool.dropped_blocks
         return pb.Load(room_blocks=self._policy.room_blocks, retracted=self._policy.retracted)
 
     async def _load(
@@ -107,15 +124,30 @@ class DecodeWorker(Worker):
             self._policy.allocated(job.ticket, await destination.allocate(position, tail=not predecessor))
             self._decide()
             snapshot, known_tokens = predecessor or job.ticket, resident.request.num_tokens
-            async with self.peers.read(address, snapshot, known_tokens) as source:
-                await move(source, destination, self.ranks)
+            kind = "restore" if job.has_stepped else "migration" if predecessor else "hand-off"
+            with self.tracer.start_as_current_span(kind), self._measured(job) as ranks:
+                async with self.peers.read(address, snapshot, known_tokens) as source:
+                    await move(source, destination, ranks)
+
+    @contextmanager
+    def _measured(self, job: Job) -> Iterator[Rank]:
+        """The ranks for a load, of which the doctor hears."""
+        if not job.start.examined:
+            yield self.ranks
+            return
+        totals, before = Counter[str](), network.received()
+        yield Gauge(self.ranks, self.engine.layout, totals)
+        size, seconds = totals["copied_bytes/in"], totals["copy_microseconds/in"] / 1e6
+        transport = network.transport(network.received() - before, size)
+        job.tell(pb.EVENT_KIND_LOADED, transfer=pb.Transfer(bytes=size, seconds=seconds, transport=transport))
 
     async def _save(self, job: Job, resident: Resident, stored: AsyncExitStack) -> str:
         """Move a pausing request to the store, which keeps it until `stored` closes."""
         if not (store := self.store):
             raise StoreFullError("there is no store")
         destination = await stored.enter_async_context(self.peers.write(store, job.ticket))
-        await move(PoolSource(resident, self.ranks), destination, self.ranks)
+        with self.tracer.start_as_current_span("retraction"):
+            await move(PoolSource(resident, self.ranks), destination, self.ranks)
         return store
 
     def _decide(self) -> None:

@@ -1,11 +1,12 @@
 """The `baton` command. What only one command needs is imported there, so that the others start quickly."""
 
 import json
+import os
 import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -22,6 +23,8 @@ from deploy.folder import Folder, cluster_name
 from deploy.signals import StopRequest
 from deploy.target import Target, targeted
 
+_CLEAR = "\x1b[H\x1b[J"
+
 app = typer.Typer(
     help="Serve DeepSeek-V4 from separate prefill and decode pools.",
     no_args_is_help=True,
@@ -36,6 +39,7 @@ def up(
     config: Annotated[
         Path | None, typer.Argument(help="A YAML file. Without one, serves the test model tiny-v4.")
     ] = None,
+    checked: Annotated[bool, typer.Option("--check/--no-check", help="First refuse what cannot fit.")] = True,
 ) -> None:
     """Start a cluster, or adopt this file's running one, and serve until stopped."""
     stop = StopRequest()
@@ -54,9 +58,62 @@ def up(
 
         from deploy.up import run
 
-        run(settings, name, folder, stop)
+        run(settings, name, folder, stop, checked)
     except (ConfigError, DeployError) as error:
         _fail(str(error))
+
+
+@app.command()
+def check(
+    config: Annotated[Path, typer.Argument(help="A YAML file, as for `baton up`.")],
+    gpu: Annotated[
+        str | None, typer.Option(help="H100, H200, B200 or a size, in place of the file's.")
+    ] = None,
+) -> None:
+    """Say what a configuration takes and holds, or why it cannot work. Loads no weights."""
+    from baton.config import ConfigError, load_config
+    from deploy import check, gpus
+    from deploy.environment import PLATFORM
+
+    try:
+        settings = load_config(config)
+        here = None if os.environ.get(PLATFORM) == "cpu" else gpus.local()
+        names = {role: gpu or pool.gpu for role, pool in settings.pools.items()}
+        found = {role: gpus.named(name) if name else here for role, name in names.items()}
+    except (ConfigError, DeployError) as error:
+        _fail(str(error))
+    verdict = check.check(settings, found, cpu=not any(found.values()))
+    figures = verdict.figures
+    if rows := dict.fromkeys(name for pool in figures.values() for name in pool):
+        print(_table([{"": row, **{role: figures[role].get(row, "-") for role in figures}} for row in rows]))
+    if problems := [*verdict.problems, *filter(None, [verdict.unread])]:
+        _fail("\nerror: ".join(problems))
+    print("No problem found." if len(figures) == 2 else "No problem found. Only V4 on a known GPU is sized.")
+
+
+@app.command()
+@targeted("BATON_ADMIN_KEY", "BATON_API_KEY")
+def doctor(
+    tokens: Annotated[
+        int, typer.Option(min=1, max=1 << 20, help="The length of the longer prompt.")
+    ] = 32_767,
+    tolerance: Annotated[float, typer.Option(min=0, help="The most that logprobs may differ.")] = 0.25,
+    allow_tcp: Annotated[bool, typer.Option("--allow-tcp", help="TCP is no failure.")] = False,
+    *,
+    target: Target,
+) -> None:
+    """Prove every kind of move on a running cluster, and name the transport."""
+    from deploy import doctor
+
+    with _connection(target) as client:
+        findings = client.examine(tokens).findings
+    print(_table(list(map(doctor.row, findings))))
+    if problems := doctor.problems(findings, tolerance, allow_tcp):
+        _fail("\nerror: ".join(problems))
+    print("Every move is sound.")
+    for move, need in {"retraction": "a store", "migration": "two decoders"}.items():
+        if not any(finding.move == move for finding in findings):
+            print(f"No {move} was tried: that needs {need}.")
 
 
 @app.command()
@@ -102,14 +159,21 @@ def generate(
 @targeted("BATON_ADMIN_KEY", "BATON_API_KEY")
 def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Renew it every second, until Ctrl-C.")] = False,
     *,
     target: Target,
 ) -> None:
     """List the workers, the routers and the stores."""
-    with _connection(target) as client:
-        response = client.status()
-    tables = {kind: list(map(_record, getattr(response, kind))) for kind in ("workers", "routers", "stores")}
-    print(json.dumps(tables) if as_json else "\n\n".join(map(_table, filter(None, tables.values()))))
+    with _connection(target) as client, suppress(KeyboardInterrupt):
+        text = _status(client, as_json)
+        while watch:
+            print(_CLEAR + text if sys.stdout.isatty() and not as_json else text, flush=True)
+            time.sleep(1)
+            try:
+                text = _status(client, as_json)
+            except BatonError as error:  # A router that is replaced answers again.
+                text = json.dumps({"error": str(error)}) if as_json else f"{target.address}: {error}"
+        print(text)
 
 
 @app.command()
@@ -128,7 +192,7 @@ def drain(
 @targeted("BATON_ADMIN_KEY", "BATON_API_KEY")
 def scale(
     role: Annotated[str, typer.Argument(help="prefill or decode.")],
-    replicas: Annotated[int, typer.Argument(min=1, max=4096, help="How many workers the pool should have.")],
+    replicas: Annotated[int, typer.Argument(min=1, max=4096, help="Workers, or groups of them.")],
     *,
     target: Target,
 ) -> None:
@@ -220,6 +284,12 @@ def _printed(responses: Iterator[GenerateResponse]) -> Iterator[GenerateResponse
     finally:
         if last:
             print(file=last, flush=True)
+
+
+def _status(client: Client, as_json: bool) -> str:
+    response = client.status()
+    tables = {kind: list(map(_record, getattr(response, kind))) for kind in ("workers", "routers", "stores")}
+    return json.dumps(tables) if as_json else "\n\n".join(map(_table, filter(None, tables.values())))
 
 
 def _record(message: Any) -> dict[str, Any]:

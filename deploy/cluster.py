@@ -40,6 +40,7 @@ def nodes() -> list[Node]:
             gpus=int(node["Resources"].get("GPU", 0)),
             free_gpus=free.get(node["NodeID"], node["Resources"]).get("GPU", 0),
             draining=node["NodeID"] in draining,
+            labels=node["Labels"],
         )
         for node in ray.nodes()
         if node["Alive"]

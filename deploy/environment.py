@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+from pathlib import Path
 
 from deploy.plan import Node
 
@@ -9,6 +10,17 @@ PLATFORM = "BATON_PLATFORM"
 THREADS = "OMP_NUM_THREADS"
 # With 1, vLLM's decoder would unpickle what the router and the workers send each other.
 NO_PICKLE = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "0"}
+_CACHES = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "HUMMING_CACHE_DIR": "humming",
+    "DG_JIT_CACHE_DIR": "deep_gemm",
+    "DJ_JIT_CACHE_DIR": "deep_jit",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "CUDA_CACHE_PATH": "cuda",
+}
 
 
 def ray_address() -> str | None:
@@ -38,6 +50,10 @@ def node_defaults(node: Node) -> dict[str, str]:
     if ipaddress.ip_address(node.address).is_loopback:
         defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"), "lo")
     return defaults
+
+
+def kernel_caches(folder: Path) -> dict[str, str]:
+    return {variable: str(folder / name) for variable, name in _CACHES.items()}
 
 
 def cpu_worker_defaults(node: Node, ranks_on_node: int) -> dict[str, str]:

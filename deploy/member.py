@@ -36,11 +36,15 @@ def launch(member: Member, node: Node, roster: Roster, config: Config) -> Any:
         arguments = (int(config.store.bytes), node.address)
     else:
         arguments = (member.id, config, node.address)
+        overrides = config.pools[member.kind].env | overrides
         if not member.gpus:
             defaults = environment.cpu_worker_defaults(node, roster.ranks_by_node(config)[node.id])
+        if config.kernel_cache:
+            overrides = environment.kernel_caches(config.kernel_cache) | overrides
+    rank = member.rank if member.group else None
     factory = FACTORIES[member.kind]
     recipe = Recipe(
-        member.id, member.kind, roster.id, roster.drain_s, factory, arguments, defaults, overrides
+        member.id, member.kind, roster.id, config, node.address, rank, factory, arguments, defaults, overrides
     )
     return _Actor.options(
         name=member.id,
@@ -56,7 +60,7 @@ def explain(member: Member, node: Node | None, roster: Roster, cause: str | None
     """What happened and why, then where to read more. Without a `cause`, its process has ended."""
     event = "failed to start" if member.state == "starting" else "was killed" if cause else "died"
     if not node:
-        return f"{member.id} {event}: its node is gone"
+        return f"{member.title} {event}: its node is gone"
     log = cluster.log_directory(roster.id) / f"{member.id}.log"
     if not cause:
         logged = logs.first_error(log)
@@ -66,4 +70,4 @@ def explain(member: Member, node: Node | None, roster: Roster, cause: str | None
             else "its process ended; it may have been killed"
         )
     cause = " ".join(cause.split())[:_MAX_CAUSE_CHARS]
-    return f"{member.id} {event}: {cause}\nIts log is {log} on {node.address}."
+    return f"{member.title} {event}: {cause}\nIts log is {log} on {node.address}."

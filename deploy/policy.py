@@ -1,7 +1,7 @@
 """The supervisor's decisions: whom to start, drain and kill. No I/O and no clock.
 
 The policy only edits the roster. The supervisor then makes Ray match it: a living member gets a
-process, and any other process is killed.
+process, and any other process is killed. Pools are tended by groups, each known by its rank 0.
 
     starting ──► ready ──► draining ──► (removed)
         └──────────┴──► dead ──► (removed once its replacement is ready, or dead too)
@@ -9,9 +9,10 @@ process, and any other process is killed.
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
-from baton.config import Config, Role
+from baton.config import WILDCARDS, Config, Role
 from baton.registry import Entry, Kind, Ledger, Membership, Order, State
 from deploy import plan
 from deploy.plan import Node, Slot
@@ -29,7 +30,6 @@ CLOSE_S = 15
 STORE_LINGER_S = 30
 # Ray takes a moment to show a dead worker's GPUs as free.
 SHORTAGE_S = 5
-WILDCARDS = ("0.0.0.0", "::")
 _REMEMBERED_ORDERS = 256
 
 
@@ -58,19 +58,24 @@ class Policy:
     def found(self, slots: Sequence[Slot], nodes: Sequence[Node], ports: tuple[int, int]) -> None:
         """Fills a new roster. `ports` are the first router's. Routers that bind every address spread out."""
         router = self._config.router
-        hosts = nodes if router.host in WILDCARDS else nodes[:1]
+        hosts = plan.eligible(router, nodes) if router.host in WILDCARDS else nodes[:1]
         for index in range(router.replicas):
             grpc_port, http_port = (
                 port + index if port and not router.share_ports else port for port in ports
             )
             self.roster.seats.append(Seat(node=hosts[index % len(hosts)].id, ports=(grpc_port, http_port)))
         for slot in slots:
-            self.roster.add(slot.role, slot.node.id, gpus=slot.gpus)
+            self.roster.add_group(slot.role, [node.id for node in slot.nodes], gpus=slot.gpus)
 
     # Events.
 
     def heard(self, member: Member, pulse: Pulse, now_s: float) -> None:
         member.pid, member.progress_s = pulse.pid, now_s - pulse.stalled_s
+        member.rendezvous = pulse.rendezvous
+        if member.phase != (phase := pulse.phase):
+            member.phase = phase
+            if phase and not member.rank:
+                self.notes.append(f"{member.id} is {phase}")
         if pulse.ports:
             self.roster.seats[member.seat].ports = pulse.ports
             self._name_ports(member)
@@ -89,15 +94,19 @@ class Policy:
             self._obey(order)
 
     def lost(self, member: Member, now_s: float) -> None:
-        """Its process has ended, or is to be killed."""
-        self.roster.members.pop(member.replaces or "", None)
-        self._running.pop(member.id, None)
+        """Its process has ended, or is to be killed. Unless it was draining, so is its whole group."""
         if member.state == "draining":
+            self._release(member)
             del self.roster.members[member.id]
             return
         stable = member.state == "ready" and now_s - member.since_s >= STABLE_S
-        member.failures = 1 if stable else member.failures + 1
-        self._enter(member, "dead", now_s)
+        failures = 1 if stable else member.failures + 1
+        if member.group:
+            self.notes.append(f"stopping the other ranks of {member.group}'s group")
+        for rank in self.roster.group_of(member):
+            self._release(rank)
+            rank.failures = failures
+            self._enter(rank, "dead", now_s)
 
     # Decisions.
 
@@ -134,7 +143,8 @@ class Policy:
         # A store that keeps failing must not keep a worker from serving.
         awaited = store is not None and store.state == "starting" and store.failures <= 1
         local = store.address if store and store.state == "ready" else None
-        return Brief(not awaited, leave, (local, self._backups.get(member.node)))
+        leader = self.roster.members.get(member.group, member)
+        return Brief(not awaited, leave, (local, self._backups.get(member.node)), leader.rendezvous)
 
     def _obey(self, order: Order) -> None:
         if order.id in self.roster.obeyed:
@@ -144,57 +154,64 @@ class Policy:
             self.roster.replicas[role] = replicas
             self.notes.append(f"scaling the {role} pool to {replicas}")
         if worker := self.roster.members.get(order.drain or ""):
-            worker.leaving = True
+            self.roster.members.get(worker.group, worker).leaving = True
 
     def _tend_pool(self, role: Role) -> None:
-        for worker in self._active(role):
-            if self._is_draining(worker.node):
+        for worker in self.roster.living(role):
+            if worker.state != "draining" and self._is_draining(worker.node):
                 self._retire(worker, "its node is draining", self._now_s)
         staying = [worker for worker in self._active(role) if not worker.leaving]
         missing = self.roster.replicas[role] - len(staying)
         staying.reverse()  # Of equally loaded workers the newest goes, whose cache is the coldest.
-        idlest = sorted(staying, key=lambda w: (w.state == "ready", self._running.get(w.id, 0)))
-        for worker in idlest[: max(-missing, 0)]:
+        for worker in sorted(staying, key=self._use)[:-missing] if missing < 0 else ():
             self._retire(worker, "its pool has shrunk", self._now_s)
         has_room = self._fill_pool(role, max(missing, 0))
-        covered = any(worker.state == "ready" and not worker.leaving for worker in self._active(role))
+        covered = any(not worker.leaving and self._use(worker)[0] for worker in self._active(role))
         awaited = has_room or any(not worker.leaving for worker in self._active(role))
         for worker in self._active(role):
             if worker.leaving and (covered or not awaited or worker.state == "starting"):
                 self._retire(worker, "as asked", self._now_s)
 
+    def _use(self, worker: Member) -> tuple[bool, int]:
+        """Whether its group serves, and how many requests."""
+        group = self.roster.group_of(worker)
+        return all(m.state == "ready" for m in group), sum(self._running.get(m.id, 0) for m in group)
+
     def _fill_pool(self, role: Role, missing: int) -> bool:
         """Starts the workers that are due. False if there is no room for one of them."""
         vacancies: list[Member | None] = [*self._vacancies(role)]
         for dead in filter(None, vacancies[missing:]):
-            del self.roster.members[dead.id]
+            for rank in self.roster.group_of(dead):
+                del self.roster.members[rank.id]
         gpus = self._config.pools[role].gpus if self.roster.on_gpus else 0
         for vacancy in filter(self._is_due, (vacancies + [None] * missing)[:missing]):
-            if not (node := self._place(role, vacancy)):
+            ranks = self.roster.group_of(vacancy) if vacancy else []
+            if not (nodes := self._place(role, ranks)):
                 self._note_shortage(role)
                 return False
-            self._start(role, node.id, vacancy, gpus=gpus)
+            group = self.roster.add_group(role, [node.id for node in nodes], gpus=gpus)
+            for member, predecessor in zip_longest(group, ranks):
+                self._succeed(member, predecessor)
         self._short_since_s.pop(role, None)
         return True
 
-    def _place(self, role: Role, vacancy: Member | None) -> Node | None:
-        pool = self._config.pools[role]
-        nodes = [node for node in self._nodes.values() if not node.draining]
+    def _place(self, role: Role, dead: Sequence[Member]) -> list[Node]:
+        pool, nodes = self._config.pools[role], self._hosts(role)
+        doubted = {member.node for member in dead if member.failures > 1}  # A node may be at fault.
         if self.roster.on_gpus:
-            room = self._room(role)
-            nodes = [node for node in nodes if room[node.id]]
-        if vacancy and vacancy.failures > 1:  # The node may be at fault.
-            nodes = [node for node in nodes if node.id != vacancy.node] or nodes
-        if not nodes or self.roster.on_gpus:
-            return next(iter(nodes), None)
-        return plan.least_busy(pool, nodes, self.roster.ranks_by_node(self._config))
+            return plan.with_room(pool, sorted(nodes, key=lambda node: node.id in doubted), self._room(role))
+        nodes = [node for node in nodes if node.id not in doubted] or nodes
+        return nodes and plan.least_busy(pool, nodes, self.roster.ranks_by_node(self._config))
+
+    def _hosts(self, role: Role) -> list[Node]:
+        return plan.eligible(self._config.pools[role], [n for n in self._nodes.values() if not n.draining])
 
     def _room(self, role: Role) -> Counter[str]:
         """How many more workers fit each node. Ray may not yet count those that have just been started."""
         ours = defaultdict[str, float](float)
         for member in self.roster.living():
             ours[member.node] += member.gpus
-        free = {n.id: min(n.free_gpus, n.gpus - ours[n.id]) for n in self._nodes.values() if not n.draining}
+        free = {n.id: min(n.free_gpus, n.gpus - ours[n.id]) for n in self._hosts(role)}
         return Counter({node: plan.fitting(self._config.pools[role], gpus) for node, gpus in free.items()})
 
     def _note_shortage(self, role: Role) -> None:
@@ -207,8 +224,10 @@ class Policy:
 
     def _tend_routers(self) -> None:
         own = next(iter(self._nodes))
-        hosts = [node.id for node in self._nodes.values() if not node.draining]
-        hosts = hosts if hosts and self._config.router.host in WILDCARDS else [own]
+        router_config = self._config.router
+        hosts = [n.id for n in plan.eligible(router_config, list(self._nodes.values())) if not n.draining]
+        if router_config.host not in WILDCARDS or not (hosts or router_config.node_labels):
+            hosts = [own]
         seated = {router.seat: router for router in self.roster.living("router")}
         vacancies = {router.seat: router for router in self._vacancies("router")}
         for index, seat in enumerate(self.roster.seats):
@@ -218,7 +237,7 @@ class Policy:
             if router := seated.get(index):
                 if must_move and self._is_draining(router.node) and router.state != "draining":
                     self._retire(router, "its node is draining", self._now_s)
-            elif self._is_due(vacancy := vacancies.get(index)):
+            elif self._is_due(vacancy := vacancies.get(index)) and (hosts or not must_move):
                 if must_move:
                     seat.node = min(hosts, key=[other.node for other in self.roster.seats].count)
                 self._name_ports(self._start("router", seat.node, vacancy, seat=index))
@@ -253,8 +272,10 @@ class Policy:
         entries = [Entry(**member.model_dump(include=fields)) for member in self.roster.members.values()]
         membership = Membership(version=self.roster.version, entries=entries, obeyed=self.roster.obeyed)
         if self.roster.on_gpus:
-            for role in self._config.pools:
-                membership.max_replicas[role] = len(self.roster.living(role)) + self._room(role).total()
+            for role, pool in self._config.pools.items():
+                each = plan.ranks_per_node(pool, self._hosts(role))
+                room = sum(count - count % each for count in self._room(role).values())
+                membership.max_replicas[role] = (len(self.roster.living(role)) + room) // pool.group_size
         if membership != self.membership:
             membership.version = self.roster.version = self.roster.version + 1
             self.membership = membership
@@ -262,12 +283,15 @@ class Policy:
     # Steps that all kinds share.
 
     def _active(self, kind: Kind) -> list[Member]:
-        return [member for member in self.roster.living(kind) if member.state != "draining"]
+        return [
+            member for member in self.roster.living(kind) if member.state != "draining" and not member.rank
+        ]
 
     def _vacancies(self, kind: Kind) -> list[Member]:
         members = self.roster.members.values()
         replaced = {member.replaces for member in members}
-        return [m for m in members if m.kind == kind and m.state == "dead" and m.id not in replaced]
+        dead = [m for m in members if m.kind == kind and m.state == "dead" and not m.rank]
+        return [member for member in dead if member.id not in replaced]
 
     def _is_due(self, vacancy: Member | None) -> bool:
         return not vacancy or self._now_s - vacancy.since_s >= backoff_s(vacancy.failures)
@@ -276,7 +300,10 @@ class Policy:
         return node in self._nodes and self._nodes[node].draining
 
     def _start(self, kind: Kind, node: str, vacancy: Member | None, **fields: Any) -> Member:
-        member = self.roster.add(kind, node, since_s=self._now_s, progress_s=self._now_s, **fields)
+        return self._succeed(self.roster.add(kind, node, **fields), vacancy)
+
+    def _succeed(self, member: Member, vacancy: Member | None) -> Member:
+        member.since_s = member.progress_s = self._now_s
         if vacancy:
             member.replaces, member.failures = vacancy.id, vacancy.failures
         if self.roster.has_served:
@@ -284,8 +311,13 @@ class Policy:
         return member
 
     def _retire(self, member: Member, reason: str, now_s: float) -> None:
-        self.notes.append(f"draining {member.id}: {reason}")
-        self._enter(member, "draining", now_s)
+        for rank in self.roster.group_of(member):
+            self.notes.append(f"draining {rank.id}: {reason}")
+            self._enter(rank, "draining", now_s)
+
+    def _release(self, member: Member) -> None:
+        self.roster.members.pop(member.replaces or "", None)
+        self._running.pop(member.id, None)
 
     def _enter(self, member: Member, state: State, now_s: float) -> None:
         member.state, member.since_s = state, now_s

@@ -12,6 +12,7 @@ class Brief:
     leave: bool = False
     # For a worker: the addresses of its node's store and of another node's.
     stores: tuple[str | None, str | None] = (None, None)
+    rendezvous: str = ""
     # For a router.
     membership: Membership | None = None
     ledgers: list[Ledger] = field(default_factory=list)
@@ -23,9 +24,12 @@ class Pulse:
     pid: int
     # Why it could not start.
     error: str | None = None
+    # A long phase of its start.
+    phase: str = ""
     # A worker's or a store's.
     address: str = ""
     stalled_s: float = 0
+    rendezvous: str = ""
     # A router's.
     ports: tuple[int, int] | None = None
     orders: list[Order] = field(default_factory=list)

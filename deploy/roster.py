@@ -4,7 +4,7 @@ import hashlib
 import json
 import secrets
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from typing import Any, Self
 
@@ -23,6 +23,10 @@ class Member(Entry):
     gpus: float = 0
     # A router's place in `Roster.seats`.
     seat: int = 0
+    # Where the ranks of the group that it leads meet.
+    rendezvous: str = ""
+    # What it is doing while it starts.
+    phase: str = ""
     # The dead member that is listed until this one is ready.
     replaces: str | None = None
     # How many in its line of replacements have died young, one after the other.
@@ -34,8 +38,8 @@ class Member(Entry):
     progress_s: float = Field(default=0, exclude=True)
 
     @property
-    def is_worker(self) -> bool:
-        return self.kind in ("prefill", "decode")
+    def title(self) -> str:
+        return f"{self.id} (rank {self.rank} of its group)" if self.group else self.id
 
 
 class Seat(BaseModel):
@@ -95,6 +99,15 @@ class Roster(BaseModel):
         self.started[kind] += 1
         self.members[member.id] = member
         return member
+
+    def add_group(self, role: Role, nodes: Sequence[str], **fields: Any) -> list[Member]:
+        """A worker on each of these nodes."""
+        group = f"{role}-{self.started[role]}" if len(nodes) > 1 else ""
+        return [self.add(role, node, group=group, rank=rank, **fields) for rank, node in enumerate(nodes)]
+
+    def group_of(self, member: Member) -> list[Member]:
+        """By rank, those that start, drain and fail with it, itself included."""
+        return [m for m in self.members.values() if m.group == member.group] if member.group else [member]
 
     def living(self, *kinds: Kind) -> list[Member]:
         """Of these kinds, or of all."""

@@ -97,6 +97,8 @@ class Supervisor:
             self._heard.discard(name)
         awaited = set(self._calls.values())
         for name, member in living.items():
+            if member.state == "dead":
+                continue
             if name not in self._actors and member.node in self._nodes:
                 self._actors[name] = launch(member, self._nodes[member.node], self._roster, self._config)
             if name not in self._actors:
@@ -129,6 +131,8 @@ class Supervisor:
             self._policy.heard(member, pulse, self._now_s)
 
     def _lose(self, member: Member, cause: str | None = None) -> None:
+        if member.state == "dead":  # It has gone with its group.
+            return
         if member.state == "draining" and not cause:
             message = f"{member.id} has stopped"
         else:

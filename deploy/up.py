@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import json
 import os
 import sys
 import threading
@@ -9,16 +10,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, aclosing, suppress
+from datetime import UTC, datetime
 
 import ray
 
-from baton.config import Config, RedisConfig
+from baton.config import Config, PoolConfig, RedisConfig
 from baton.registry import RedisRegistry, RegistryError
 from baton.rpc import join_address
-from deploy import cluster, environment, lifeline, private_ray, record, teardown
+from deploy import cluster, environment, gpus, lifeline, private_ray, record, teardown
+from deploy.check import check
 from deploy.errors import DeployError
 from deploy.folder import Folder
-from deploy.plan import plan
+from deploy.plan import Node, plan
 from deploy.policy import Policy
 from deploy.roster import Roster
 from deploy.signals import StopRequest
@@ -33,21 +36,25 @@ _JOIN_TIMEOUT_S = 30
 class _Progress:
     """Prints lines on stderr, each with the seconds since the start."""
 
-    def __init__(self) -> None:
-        self._start = time.monotonic()
+    def __init__(self, log_format: str) -> None:
+        self._start, self._is_json = time.monotonic(), log_format == "json"
 
     def __call__(self, message: str) -> None:
+        line = f"[{time.monotonic() - self._start:5.1f} s] {message}"
+        if self._is_json:
+            now = datetime.now(UTC).isoformat()
+            line = json.dumps({"level": "INFO", "message": message, "member": "supervisor", "timestamp": now})
         # A closed terminal or pipe is no reason to stop serving.
         with suppress(OSError):
-            print(f"[{time.monotonic() - self._start:5.1f} s] {message}", file=sys.stderr, flush=True)
+            print(line, file=sys.stderr, flush=True)
 
 
-def run(config: Config, name: str, folder: Folder | None, stop: StopRequest) -> None:
+def run(config: Config, name: str, folder: Folder | None, stop: StopRequest, checked: bool) -> None:
     """Starts or adopts the cluster, and supervises it until told to stop. `folder` is for a private Ray.
 
     A cluster that has never served ends with any failure. One that has served ends only on request.
     """
-    say = _Progress()
+    say = _Progress(config.log_format)
     if not (folder and folder.is_kept()):
         Credentials(config, Meter())  # A bad file is known at once. Running routers have a last good one.
     with ExitStack() as cleanup:
@@ -65,7 +72,7 @@ def run(config: Config, name: str, folder: Folder | None, stop: StopRequest) -> 
         if joined:
             cleanup.callback(ray.shutdown)
             stop.catch_signals()  # Ray has installed a handler that prints a stack trace.
-            _serve(config, folder, stop, say)
+            _serve(config, folder, stop, say, checked)
     say("stopped")
 
 
@@ -78,7 +85,7 @@ def _end_with_ray(folder: Folder, leaving: threading.Event) -> None:
         os._exit(1)
 
 
-def _serve(config: Config, folder: Folder | None, stop: StopRequest, say: _Progress) -> None:
+def _serve(config: Config, folder: Folder | None, stop: StopRequest, say: _Progress, checked: bool) -> None:
     record.claim()
     if teardown.NAME in cluster.actors():
         raise DeployError("this file's cluster is still stopping; try again when it has")
@@ -87,7 +94,7 @@ def _serve(config: Config, folder: Folder | None, stop: StopRequest, say: _Progr
         policy = Policy(config, roster)
         say(f"adopting the running cluster, with {len(roster.living('prefill', 'decode'))} workers")
     else:
-        policy = _found(config, say)
+        policy = _found(config, say, checked)
         policy.roster.private_folder = str(folder.path) if folder else None
     say(f"logs are in {cluster.log_directory(policy.roster.id)}")
     try:
@@ -104,17 +111,28 @@ def _serve(config: Config, folder: Folder | None, stop: StopRequest, say: _Progr
             _stop(policy.roster, stop, say)
 
 
-def _found(config: Config, say: _Progress) -> Policy:
+def _found(config: Config, say: _Progress, checked: bool) -> Policy:
     if config.redis:
         asyncio.run(_check_redis(config.redis))
     own, *others = cluster.nodes()
     nodes = [own, *(node for node in others if not node.draining)]
     slots = plan(config, nodes, force_cpu=os.environ.get(environment.PLATFORM) == "cpu")
-    pools = " and ".join(f"{pool.replicas} {role}" for role, pool in config.pools.items())
+    if checked:
+        found = {slot.role: _gpu(config.pools[slot.role], slot.nodes[0], own) for slot in slots if slot.gpus}
+        if problems := check(config, found, cpu=not slots[0].gpus).problems:
+            raise DeployError("\n".join(problems))
+    pools = " and ".join(f"{pool.replicas * pool.group_size} {role}" for role, pool in config.pools.items())
     say(f"starting {config.model} on the {'GPU' if slots[0].gpus else 'CPU'} with {pools} workers")
     policy = Policy(config, Roster.of(config, on_gpus=bool(slots[0].gpus)))
     policy.found(slots, nodes, _first_ports(config))
     return policy
+
+
+def _gpu(pool: PoolConfig, node: Node, own: Node) -> gpus.Gpu | None:
+    if pool.gpu:
+        return gpus.named(pool.gpu)
+    name = node.labels.get("ray.io/accelerator-type", "")
+    return gpus.local() if node is own else gpus.named(name) if name in gpus.MEBIBYTES else None
 
 
 def _first_ports(config: Config) -> tuple[int, int]:

@@ -1,7 +1,5 @@
 """From Baton's configuration to vLLM's."""
 
-import dataclasses
-import difflib
 import json
 from typing import Any
 
@@ -11,41 +9,20 @@ from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_config
 from vllm.usage.usage_lib import UsageContext
 
-from baton.config import Config, PoolConfig, Role
+from baton.config import Config, Role
+from engine.defaults import engine_arguments, unknown_arguments
 from engine.models import resolve_model
 
-CPU_POOL_BYTES = 512 << 20
-CPU_SEQUENCES, GPU_SEQUENCES = 32, 256
-# A V4 prefill holds about 0.4 blocks for each token of a step, so the step must suit the pool.
-CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 512, 8192
-FIT_THE_POOL = -1
 
-
-def worker_config(config: Config, role: Role) -> VllmConfig:
-    pool: PoolConfig = getattr(config, role)
-    cpu = current_platform.is_cpu()
-    arguments: dict[str, Any] = {
-        "max_model_len": FIT_THE_POOL,
-        "max_num_seqs": CPU_SEQUENCES if cpu else GPU_SEQUENCES,
-        "kv_cache_memory_bytes": pool.pool_bytes or (CPU_POOL_BYTES if cpu else None),
-        "distributed_executor_backend": "mp" if pool.engine.get("tensor_parallel_size", 1) != 1 else "uni",
-        "kv_transfer_config": KVTransferConfig(
-            kv_connector="BatonConnector", kv_connector_module_path="engine.connector", kv_role="kv_both"
-        ),
-        **pool.engine,
-    }
-    if role == "decode":
-        # A decoder computes one token for each request. A larger step would only claim window blocks.
-        arguments.setdefault("max_num_batched_tokens", arguments["max_num_seqs"])
-    else:
-        arguments.setdefault("max_num_batched_tokens", CPU_PREFILL_TOKENS if cpu else GPU_PREFILL_TOKENS)
-    if not cpu:
-        arguments.setdefault("enable_extensible_kv_cache", False)
-        arguments.setdefault("compilation_config", {"cudagraph_mode": "FULL_DECODE_ONLY"})
-        if pool.gpu_share < 1:
-            arguments.setdefault("gpu_memory_utilization", 0.9 * pool.gpu_share)
-    vllm_config = _engine_args(config, role, arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
-    vllm_config.parallel_config.reconfigure_for_independent_dp_rank()
+def worker_config(config: Config, role: Role, **more: Any) -> VllmConfig:
+    connector = KVTransferConfig(
+        kv_connector="BatonConnector", kv_connector_module_path="engine.connector", kv_role="kv_both"
+    )
+    arguments = engine_arguments(config, role, current_platform.is_cpu())
+    args = _engine_args(config, role, {**arguments, **more, "kv_transfer_config": connector})
+    vllm_config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if config.pools[role].group_size == 1:
+        vllm_config.parallel_config.reconfigure_for_independent_dp_rank()
     return vllm_config
 
 
@@ -71,6 +48,7 @@ def fingerprint(config: Config, vllm_config: VllmConfig) -> dict[str, str]:
         "dtype": model.dtype,
         "quantization": model.quantization,
         "dummy weights' seed": model.seed if vllm_config.load_config.load_format == "dummy" else None,
+        "num_speculative_tokens": vllm_config.num_speculative_tokens,
         "logprobs_mode": model.logprobs_mode,
         "max_logprobs": model.max_logprobs,
         "skip_tokenizer_init": model.skip_tokenizer_init,
@@ -81,11 +59,10 @@ def fingerprint(config: Config, vllm_config: VllmConfig) -> dict[str, str]:
 
 
 def _engine_args(config: Config, role: Role, arguments: dict[str, Any]) -> EngineArgs:
-    known = [field.name for field in dataclasses.fields(EngineArgs)]
-    for key in arguments.keys() - known:
-        hint = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(key, known, 1))
-        raise ValueError(f"{role}.engine.{key} is not a vLLM engine argument{hint}")
-    args = EngineArgs(**{"served_model_name": config.model, **arguments}, model=resolve_model(config.model))
+    for problem in unknown_arguments(role, arguments):
+        raise ValueError(problem)
+    folder = resolve_model(config.model, config.layers)
+    args = EngineArgs(**{"served_model_name": config.model, **arguments}, model=folder)
     if "reasoning_parser" not in arguments and not args.skip_tokenizer_init:
         model = get_config(args.hf_config_path or args.model, args.trust_remote_code, args.revision)
         if model.model_type == "deepseek_v4":  # A grammar must wait for the end of its reasoning.

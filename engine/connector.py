@@ -2,6 +2,7 @@
 
 Moves do not ride on the engine's steps. They touch only blocks whose steps have ended, so they run
 beside the step loop, start at once and need no CUDA event. Hence the ranks' hooks are empty.
+For a connector in the role `kv_both`, vLLM ends a step only after the draft layer has written too.
 """
 
 import os
@@ -46,6 +47,7 @@ class BatonConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self.on_schedule: Callable[[], None] = lambda: None
         self.computed_tokens = 0
         self.recomputed_tokens = 0
+        self.draft_tokens = 0
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
@@ -88,6 +90,7 @@ class BatonConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> base.KVConnectorMetadata:
         self.on_schedule()
+        self.draft_tokens += sum(map(len, scheduler_output.scheduled_spec_decode_tokens.values()))
         for request_id, count in scheduler_output.num_scheduled_tokens.items():
             if request_id.startswith(PROBE):
                 continue

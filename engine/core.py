@@ -21,7 +21,9 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 from vllm.v1.request import Request, RequestStatus
 
+from baton import startup
 from engine.connector import BatonConnector
+from engine.group import Group
 from engine.pool import Pool
 
 logger = logging.getLogger(__name__)
@@ -40,12 +42,22 @@ def settled(request: Request) -> int:
     return request.num_computed_tokens - request.num_in_flight_tokens
 
 
+class _Core(EngineCore):
+    def _initialize_kv_caches(self, vllm_config: VllmConfig) -> Any:
+        startup.enter(startup.COMPILING)
+        return super()._initialize_kv_caches(vllm_config)
+
+
 class Engine:
     def __init__(
-        self, config: VllmConfig, loop: asyncio.AbstractEventLoop, on_step: Callable[[StepOutputs], None]
+        self,
+        config: VllmConfig,
+        loop: asyncio.AbstractEventLoop,
+        on_step: Callable[[StepOutputs], None],
+        group: Group | None = None,
     ) -> None:
         """Blocks until the model is loaded. `on_step` is called on `loop`."""
-        self.config, self._loop, self._on_step = config, loop, on_step
+        self.config, self._loop, self._on_step, self.group = config, loop, on_step, group
         self._inbox = queue.SimpleQueue[Chore]()
         self._chores: list[Chore] = []
         self._paused: set[Request] = set()
@@ -135,23 +147,47 @@ class Engine:
         try:
             computed = False
             while not self._stopping:
-                self._do_chores(0 if computed else STALLED_WAIT_S if self.has_work() else None)
-                outputs, computed = self._step() if self.has_work() else ({}, False)
-                self.steps += computed
-                self._loop.call_soon_threadsafe(self._report_step, outputs)
-        except BaseException:
+                is_busy = computed or (self.group and self.group.is_stepping)
+                self._do_chores(0 if is_busy else STALLED_WAIT_S if self.has_work() else None)
+                computed = self._advance_with(self.group) if self.group else self._advance()
+        except BaseException as error:
             logger.exception("The engine failed")
+            startup.let_the_cause_speak(error)
             self._die()
         self.core.shutdown()
 
+    def _advance(self) -> bool:
+        outputs, computed = self._step() if self.has_work() else ({}, False)
+        self.steps += computed
+        self._loop.call_soon_threadsafe(self._report_step, outputs)
+        return computed
+
+    def _advance_with(self, group: Group) -> bool:
+        if self.has_work():
+            group.start_wave()
+        passes = self.core.num_executed_steps
+        computed = self._advance()
+        if passes != self.core.num_executed_steps:
+            group.passed(self.has_work())
+        elif group.is_stepping and self.core.deferred_step is None:  # A pass would overwrite its logits.
+            self.core.execute_dummy_batch()
+            group.passed(self.has_work())
+        return computed
+
     def _build(self) -> None:
-        self.core = EngineCore(self.config, Executor.get_class(self.config), False, self._die)
+        if self.group:
+            self.group.join(self.config.parallel_config)
+        startup.enter(startup.LOADING)
+        self.core = _Core(self.config, Executor.get_class(self.config), False, self._die)
         self.scheduler = self.core.scheduler
         self.connector: BatonConnector = self.scheduler.connector
         self.connector.requests, self.connector.on_schedule = self.scheduler.requests, self._pin
         # Blocks are shared by Baton's names. vLLM's would cost a hash for every four tokens.
         self.core.request_block_hasher = None
         self.layout = self.connector.ranks[0].layout
+        self.footprint = self.layout.footprint(
+            self.config.max_concurrent_batches, self.config.num_speculative_tokens
+        )
         self.pool = Pool(self.scheduler.kv_cache_manager, self.layout)
         if self.scheduler.kv_cache_config.kv_tp_replicas != len(self.connector.ranks):
             self.core.shutdown()

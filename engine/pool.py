@@ -1,5 +1,6 @@
 """vLLM's block pool, by Baton's names. For the engine's thread only."""
 
+import bisect
 from collections.abc import Callable, Iterable, Sequence
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -19,11 +20,29 @@ class Pool:
         self._manager, self._blocks, self._layout = manager, manager.block_pool, layout
         self.total_blocks = self._blocks.num_gpu_blocks - 1  # Less vLLM's null block.
         self.is_caching: bool = manager.enable_caching
+        # Cached blocks that have been reused for something else.
+        self.dropped_blocks = 0
+        drop = self._blocks._maybe_evict_cached_block
+
+        def count_drop(block: KVCacheBlock) -> bool:
+            self.dropped_blocks += (was_cached := drop(block))
+            return was_cached
+
+        self._blocks._maybe_evict_cached_block = count_drop
 
     @property
     def used_blocks(self) -> int:
         """Any thread may read this."""
         return self.total_blocks - self._blocks.get_num_free_blocks()
+
+    def used_by_group(self) -> list[int]:
+        """The body's count includes all that only a move holds."""
+        counts = [0] * len(self._layout.groups)
+        for number, manager in enumerate(self._manager.coordinator.single_type_managers):
+            for table in manager.req_to_blocks.values() if number != self._layout.body_group else ():
+                counts[number] += len(table) - bisect.bisect(table, False, key=lambda b: not b.is_null)
+        counts[self._layout.body_group] = self.used_blocks - sum(counts)
+        return [max(count, 0) for count in counts]
 
     def allocate(self, request_id: str, position: int, names: Sequence[bytes], windows: bool) -> int | None:
         """Give a request the blocks of a snapshot, unwritten except for a shared prefix of `names`.

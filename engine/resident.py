@@ -41,6 +41,7 @@ class Resident:
         """On the engine's thread, once it has the blocks of a snapshot at `position`."""
         request, self.origin = self.request, position
         request.status, request.num_computed_tokens = RequestStatus.WAITING, position
+        request.spec_token_ids = []  # Drafts stay behind.
         if request.num_output_tokens:  # Its first prefill has reported.
             request.prefill_stats = None
         else:

@@ -36,12 +36,14 @@ class Watchdog:
         self._probe = self._probe or asyncio.create_task(self.probe(1))
 
     async def watch(self, has_requests: Callable[[], bool], on_beat: Callable[[], None]) -> None:
-        steps = self._engine.steps
+        steps, group = self._engine.steps, self._engine.group
         while True:
             proven = self._probe is not None and self._probe.done()
             if proven:
                 self._probe = None
-            if steps != (steps := self._engine.steps) or proven or not (self._probe or has_requests()):
+            is_held_up = group is not None and group.waited_s > BEAT_S
+            is_idle = not (self._probe or has_requests() or is_held_up)
+            if steps != (steps := self._engine.steps) or proven or is_idle:
                 self._sound_s = time.monotonic()
             elif time.monotonic() - self._sound_s > self._suspect_s / 2 - BEAT_S:
                 self.doubt()
@@ -68,7 +70,7 @@ class Watchdog:
         )[0]
 
         def start() -> bool | None:
-            blocks = engine.layout.footprint(2).blocks(prompt_tokens)
+            blocks = engine.footprint.blocks(prompt_tokens)
             if (
                 engine.pool.total_blocks - engine.pool.used_blocks >= blocks
                 and len(engine.scheduler.requests) < engine.scheduler.max_num_active_reqs

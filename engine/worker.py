@@ -18,6 +18,7 @@ from functools import partial
 
 import grpc
 
+from baton import startup, tracing
 from baton.config import Config, Role
 from baton.rpc import LoopThread, internal_server
 from baton.v1 import worker_pb2 as pb
@@ -27,12 +28,14 @@ from baton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceSer
 from engine import wire
 from engine.arguments import fingerprint, worker_config
 from engine.core import Engine, StepOutputs
+from engine.group import Group
 from engine.job import Job
 from engine.resident import Resident
 from engine.session import RouterSession
 from engine.watchdog import Watchdog
 from kvtransfer.catalog import Catalog
 from kvtransfer.errors import DamagedError, MoveError
+from kvtransfer.gauge import Gauge
 from kvtransfer.move import Source
 from kvtransfer.names import model_name
 from kvtransfer.peers import Peers
@@ -47,7 +50,9 @@ DRAIN_POLL_S = 0.01
 
 
 class Worker(WorkerServiceServicer, ABC):
-    def __init__(self, worker_id: str, role: Role, config: Config, host: str) -> None:
+    def __init__(
+        self, worker_id: str, role: Role, config: Config, host: str, rendezvous: startup.Rendezvous | None
+    ) -> None:
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         os.environ["VLLM_COMPUTE_NANS_IN_LOGITS"] = "1"
         self.config = config
@@ -58,13 +63,17 @@ class Worker(WorkerServiceServicer, ABC):
         self.jobs: dict[str, Job] = {}
         self.counters = Counter[str]()
         self.catalog = Catalog()
+        self.tracer = tracing.make_tracer(config.tracing, role)
+        self._group_blocks: list[int] = []
         self._sessions: dict[int, RouterSession] = {}
         self._session_indexes = itertools.count()
         self._thread = LoopThread("worker")
-        vllm_config = worker_config(config, role)
+        size = config.pools[role].group_size
+        group = self._group = Group(rendezvous, size, host) if rendezvous else None
+        vllm_config = worker_config(config, role, **(group.arguments if group else {}))
         settings = fingerprint(config, vllm_config)  # Before loading the model rewrites some.
-        self.engine = Engine(vllm_config, self._thread.loop, self._on_step)
-        self.footprint = self.engine.layout.footprint(vllm_config.max_concurrent_batches)
+        self.engine = Engine(vllm_config, self._thread.loop, self._on_step, group)
+        self.footprint = self.engine.footprint
         self._watchdog = Watchdog(self.engine, config.health.suspect_s)
         self.info = self._describe(worker_id, role, settings)
         self._model = model_name(self.info.fingerprint)
@@ -81,6 +90,8 @@ class Worker(WorkerServiceServicer, ABC):
     def drain(self, timeout_s: float) -> None:
         """Refuse new requests, and wait for the routers to move or finish the others."""
         self._draining = True
+        if self._group:
+            self._group.drain()
         self._thread.loop.call_soon_threadsafe(self._announce_load)
         deadline = time.monotonic() + timeout_s
         while (
@@ -93,7 +104,10 @@ class Worker(WorkerServiceServicer, ABC):
 
     def close(self) -> None:
         self._thread.run(self._server.stop(None))
-        self.engine.stop()
+        if self._group:  # Its engine steps for the others until the process ends.
+            self._group.leave(self.config.router.drain_s + 1)
+        else:
+            self.engine.stop()
 
     # What a role supplies. All of it runs on the event loop.
 
@@ -134,6 +148,9 @@ class Worker(WorkerServiceServicer, ABC):
     def keep(self, job: Job, position: int) -> None:
         job.tell(pb.EVENT_KIND_PASSED, position=position)
 
+    def retract(self, job: Job) -> None:
+        pass
+
     # The rest.
 
     async def Session(  # type: ignore[override]
@@ -159,6 +176,9 @@ class Worker(WorkerServiceServicer, ABC):
         if command.keep:
             if job := self.jobs.get(command.ticket):
                 self.keep(job, command.keep)
+        elif command.retract:
+            if job := self.jobs.get(command.ticket):
+                self.retract(job)
         elif not command.HasField("start"):
             if (job := self.jobs.get(command.ticket)) and job.session in (session, None):
                 job.final |= command.final
@@ -176,11 +196,14 @@ class Worker(WorkerServiceServicer, ABC):
             job.task.add_done_callback(partial(self._ended, job))
 
     async def _run(self, job: Job, session_index: int) -> None:
-        resident = job.resident = await asyncio.to_thread(self._make_resident, job, session_index)
-        try:
-            await self.serve(job, resident)
-        finally:
-            resident.leave()
+        facts = {"baton.worker": self.info.id, "baton.ticket": job.ticket}
+        parent = tracing.context_of(job.start.traceparent)
+        with self.tracer.start_as_current_span(self.info.role, parent, attributes=facts):
+            resident = job.resident = await asyncio.to_thread(self._make_resident, job, session_index)
+            try:
+                await self.serve(job, resident)
+            finally:
+                resident.leave()
 
     def _make_resident(self, job: Job, session_index: int) -> Resident:
         request = wire.decode_request(job.start.request)
@@ -215,7 +238,17 @@ class Worker(WorkerServiceServicer, ABC):
                     job.task.cancel()
                 elif job:
                     token_counts[job.ticket], job.has_stepped = len(output.new_token_ids), True
+                if job and len(output.new_token_ids) > 1:
+                    self.counters["accepted_draft_tokens"] += len(output.new_token_ids) - 1
         self.stepped(token_counts)
+        self._announce_load()
+
+    def _beat(self) -> None:
+        def count() -> None:
+            self._group_blocks = self.engine.pool.used_by_group()
+
+        if self.engine.pool.used_blocks or any(self._group_blocks):
+            self.engine.submit(count)
         self._announce_load()
 
     def _announce_load(self) -> None:
@@ -225,9 +258,11 @@ class Worker(WorkerServiceServicer, ABC):
     def _report_load(self) -> pb.Load:
         self.counters["computed_tokens"] = self.engine.connector.computed_tokens
         self.counters["recomputed_tokens"] = self.engine.connector.recomputed_tokens
+        self.counters["draft_tokens"] = self.engine.connector.draft_tokens
         load = self.load()
         load.running, load.used_blocks = len(self.jobs), self.engine.pool.used_blocks
         load.stores.extend(filter(None, (self.store, self.backup_store)))
+        load.group_blocks.extend(self._group_blocks or [0] * len(self.info.cache_groups))
         load.beat = self._watchdog.beats
         if self._watchdog.stalled_s:
             load.state = pb.WORKER_STATE_SUSPECT
@@ -256,22 +291,25 @@ class Worker(WorkerServiceServicer, ABC):
             max_tokens=min(engine.config.model_config.max_model_len, fitting_tokens),
             max_requests=engine.scheduler.max_num_active_reqs,
             batch_tokens=engine.scheduler.max_num_scheduled_tokens,
+            cache_groups=engine.layout.names,
         )
 
     async def _warm_up(self) -> None:
         """A kernel that compiles under load freezes every stream."""
+        startup.enter(startup.WARMING)
         await self._watchdog.probe(max(1, min(self.info.batch_tokens, self.info.max_tokens - 2)))
         await self.ranks.checksum(Part(blocks=[Block()]))
 
     async def _start(self, host: str) -> str:
         handles = self.engine.connector.ranks
-        self.ranks = Ranks([RemoteRank(h.rank) if isinstance(h.rank, str) else h.rank for h in handles])
+        ranks = Ranks([RemoteRank(h.rank) if isinstance(h.rank, str) else h.rank for h in handles])
+        self.ranks = Gauge(ranks, self.engine.layout, self.counters)
         self.peers = Peers(self.ranks, self.engine.layout.row_bytes)
         await self.prepare()
+        if self._group:
+            self._group.listen(self.engine.submit)
         await self._warm_up()
-        self._watching = asyncio.create_task(
-            self._watchdog.watch(lambda: bool(self.jobs), self._announce_load)
-        )
+        self._watching = asyncio.create_task(self._watchdog.watch(lambda: bool(self.jobs), self._beat))
         self._server, address = internal_server(host)
         add_WorkerServiceServicer_to_server(self, self._server)
         add_PlaceServiceServicer_to_server(

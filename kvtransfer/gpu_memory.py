@@ -1,12 +1,15 @@
 """A pool in GPU memory. Its work runs on streams of its own, beside the engine's steps."""
 
+import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
+from kvtransfer import network
 from kvtransfer.layout import Span
 from kvtransfer.memory import WORD_BYTES, Bytes, checksum_weights
 
@@ -30,11 +33,21 @@ def _sum_chunk(
     tl.atomic_add(sums + block, tl.sum(words * tl.load(weights + offsets, mask=inside, other=0)))
 
 
+def _prefer_nearest_cards(device: torch.device) -> None:
+    """For the NIXL agent that this process makes next, unless the operator has chosen."""
+    gpu: Any = torch.cuda.get_device_properties(device)
+    if cards := network.nearest_cards(
+        f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    ):
+        os.environ.setdefault("UCX_NET_DEVICES", ",".join(cards))
+
+
 class GpuMemory:
     def __init__(self, rows: torch.Tensor) -> None:
         self.address, self.size_bytes = rows.data_ptr(), rows.nbytes
         self.gpu: int | None = rows.device.index
         self._device = rows.device
+        _prefer_nearest_cards(rows.device)
         self._bytes, self._words = rows.view(-1), rows.view(torch.int32)
         # Two streams, so that a long save does not hold up the checksums of a hand-off.
         self._sums = torch.cuda.Stream(rows.device, priority=-1)

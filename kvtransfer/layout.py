@@ -66,13 +66,22 @@ class Layout:
     def windows(self) -> list[Group]:
         return [group for group in self.groups if group.reach_tokens]
 
-    def footprint(self, unsettled_tokens: int) -> Footprint:
-        """For requests that have at most `unsettled_tokens` in steps that have not ended."""
+    @property
+    def names(self) -> list[str]:
+        """For people: each group's number, and how many tokens it keeps."""
+        return [
+            f"{number}-window-{group.reach_tokens + 1}" if group.reach_tokens else f"{number}-body"
+            for number, group in enumerate(self.groups)
+        ]
+
+    def footprint(self, steps_in_flight: int, draft_tokens: int = 0) -> Footprint:
+        """Each step holds blocks for a token and its drafts, and the last for the next drafts too."""
+        unsettled_tokens = steps_in_flight * (1 + draft_tokens) + draft_tokens
         windows = sum(
             blocks_for(group.reach_tokens + unsettled_tokens - 1, group.block_tokens) + 1
             for group in self.windows
         )
-        return Footprint(self.block_tokens, windows)
+        return Footprint(self.block_tokens, windows + bool(draft_tokens))  # Drafts can pass the last token.
 
     def spans(self, copies: Iterable[tuple[int, int, int]]) -> list[Span]:
         """Turn (source row, destination row, group) into as few runs of bytes as possible."""

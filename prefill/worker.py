@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from baton.config import Config
+from baton.startup import Rendezvous
 from baton.v1 import worker_pb2 as pb
 from engine.core import settled
 from engine.destination import PoolDestination
@@ -27,8 +28,10 @@ FETCH_S, FETCH_TOKEN_S = 2, 10e-6
 
 
 class PrefillWorker(Worker):
-    def __init__(self, worker_id: str, config: Config, host: str) -> None:
-        super().__init__(worker_id, "prefill", config, host)
+    def __init__(
+        self, worker_id: str, config: Config, host: str, rendezvous: Rendezvous | None = None
+    ) -> None:
+        super().__init__(worker_id, "prefill", config, host, rendezvous)
 
     async def prepare(self) -> None:
         in_flight = self.engine.config.max_in_flight_tokens
@@ -65,7 +68,7 @@ class PrefillWorker(Worker):
         self._decide()
 
     def keep(self, job: Job, position: int) -> None:
-        if not self.engine.pool.is_caching:
+        if not self.engine.pool.is_caching or job.start.examined:
             super().keep(job, position)
         elif job not in self._keeping or not job.resident:
             job.start.keep.append(position)

@@ -46,13 +46,25 @@ class AdminService(AdminServiceServicer):
             problem = f"the role is prefill or decode, not {role!r:.60}"
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
         if not 1 <= request.replicas <= MAX_REPLICAS:
-            problem = f"a pool has 1 to {MAX_REPLICAS} workers, not {request.replicas}"
+            problem = f"a pool has 1 to {MAX_REPLICAS} replicas, not {request.replicas}"
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
         if request.replicas > (most := self._directory.membership.max_replicas.get(role, MAX_REPLICAS)):
-            problem = f"the cluster has GPUs for {most} {role} workers, not {request.replicas}"
+            problem = f"the cluster has GPUs for {most} {role} replicas, not {request.replicas}"
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
         await self._submit(Order(replicas={role: request.replicas}), context)
         return pb.ScaleResponse()
+
+    async def Examine(self, request: pb.ExamineRequest, context: Context) -> pb.ExamineResponse:
+        if problem := self._cluster.problem:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, problem)
+        from router.doctor import Doctor  # It imports vLLM, which the ports must not wait for.
+
+        cluster = self._cluster
+        workers = [link for worker, link in cluster.links.items() if cluster.state_of(worker) == "ready"]
+        if len({link.info.role for link in workers}) < 2:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "a pool has no ready worker")
+        doctor = Doctor(workers, cluster.frontend.model_config)
+        return pb.ExamineResponse(findings=await doctor.examine(request.prompt_tokens))
 
     async def Shutdown(self, request: pb.ShutdownRequest, context: object) -> pb.ShutdownResponse:
         self.shutdown_requested = True  # Not an order: it must work without Redis and without a supervisor.
@@ -70,6 +82,7 @@ class AdminService(AdminServiceServicer):
     def _worker_status(self, entry: Entry) -> pb.WorkerStatus:
         """The supervisor knows of a start and an end first, and this router of all between."""
         status = pb.WorkerStatus(id=entry.id, role=entry.kind, state=entry.state, pid=entry.pid)
+        status.group, status.rank = entry.group, entry.rank
         link = self._cluster.links.get(entry.id)
         if entry.state == "ready":
             status.state = self._cluster.state_of(entry.id) if link else "starting"

@@ -21,6 +21,7 @@ class Caller:
 
     def __init__(self, meter: Meter, tenant: str = "") -> None:
         self.tenant, self._has_key = tenant, bool(tenant)
+        self.traceparent = ""
         self._meter = meter
         self._is_counted = self._has_opened = False
 

@@ -22,9 +22,11 @@ from router.caller import Caller, caller
 from router.catalogs import Catalogs
 from router.dispatcher import TICK_S, Dispatcher
 from router.errors import RefusalError, UnavailableError, refusing
+from router.figures import Figures
 from router.link import Link
 from router.links import Links
 from router.naming import Naming
+from router.observer import Observer, Outcome
 from router.orders import Cancel, Fail, Keep, Start
 from router.resume import Resumable, resumable
 from router.stream import Stage, Stream
@@ -39,22 +41,23 @@ class _Client:
     frames: list[bytes]
     resumable: bool
     caller: Caller
+    has_failed: bool = False
     unread: object | None = None
     unread_since_s: float = 0
 
 
 class Cluster:
-    def __init__(self, config: Config) -> None:
-        self._config = config.router
+    def __init__(self, config: Config, figures: Figures) -> None:
+        self._config, self.figures = config.router, figures
+        self._observer = Observer(figures, config.tracing)
         self.frontend = Frontend(frontend_config(config), self)
         self.serving = Serving(self.frontend, config.aliases)
         self.dispatcher = Dispatcher[Output](config.router, health=config.health)
-        self.links = Links(self._on_join, self._on_report, self._on_loss)
+        self.links = Links(self._on_join, self._on_report, self._on_loss, figures.retired)
         self._naming = Naming(config.router.cache_groups)
         self._catalogs = Catalogs(self.dispatcher.reuse.index)
         self.key = b""
         self.closed_because: str | None = "the cluster is starting"
-        self.refusals = 0
         self._by_request: dict[str, _Client] = {}
         self._by_stream: dict[Stream, _Client] = {}
         self._suspended: set[Stream] = set()
@@ -63,6 +66,7 @@ class Cluster:
         self._max_tokens, self._has_served = sys.maxsize, False
         # By lost worker, the tickets to cancel if it comes back.
         self._left_behind: dict[str, list[str]] = {}
+        figures.gauges = self._gauges
 
     @property
     def streams(self) -> int:
@@ -93,6 +97,7 @@ class Cluster:
         if resumable:  # The decoders keep the streams of a router that goes without a word.
             self.links.close()
         for client in list(self._by_stream.values()):
+            client.has_failed = not resumable
             self.frontend.fail(client.request_id, UnavailableError(reason, final=not resumable))
 
     # The backend of vLLM's front end.
@@ -107,7 +112,7 @@ class Cluster:
         if count > (limit := self._config.max_queued_requests):
             raise VLLMValidationError(f"n is {count}, but the queue holds {limit} requests", parameter="n")
         if wait_s := self.dispatcher.retry_after_s(who.tenant, count, time.monotonic()):
-            self.refusals += 1
+            self.figures.totals["refusals"] += 1
             raise RefusalError(f"the queue is full; retry in {wait_s} s", 429, wait_s)
         with refusing():
             return who.admit(count)
@@ -144,10 +149,11 @@ class Cluster:
         is_charged = stream.admitted or self.frontend.choice_index(client.request_id)
         who.open(stream, 0 if is_charged else prompt_tokens)
         self._by_request[client.request_id] = self._by_stream[stream] = client
+        self._observer.opened(stream, who, client.request_id)
         self._act()
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
-        self._end(request_ids)
+        self._end(request_ids, "cancelled")
         self._act()
 
     # Workers.
@@ -188,12 +194,15 @@ class Cluster:
         self._act()
 
     def _deliver(self, deliveries: list[tuple[Stream, Output]]) -> None:
+        flowing = self._observer.flowing
         for stream, output in deliveries:
             client = self._by_stream[stream]
             output.core.request_id = client.request_id
+            if stream not in flowing:
+                self._observer.first_token(stream)
             if output.core.finished:
-                self._forget(client)
-        self._end(self.frontend.deliver(output for _, output in deliveries))
+                self._forget(client, "finished")
+        self._end(self.frontend.deliver(output for _, output in deliveries), "finished")
 
     def _act(self) -> None:
         for order in self.dispatcher.decide(time.monotonic()):
@@ -212,7 +221,7 @@ class Cluster:
                     self._left_behind.get(worker, []).append(ticket)
                 case Fail(stream, reason):
                     client = self._by_stream[stream]
-                    self._forget(client)
+                    self._forget(client, "failed")
                     self.frontend.fail(client.request_id, UnavailableError(reason, final=True))
 
     def _describe(self, order: Start) -> pb.Start:
@@ -231,7 +240,16 @@ class Cluster:
             keep=stream.keep,
             cold=stream.on_trial,
             cached_tokens=stream.skipped_tokens,
+            traceparent=self._observer.placed(order),
         )
+
+    def _gauges(self) -> dict[str, float]:
+        return {
+            "streams": self.streams,
+            "queued_requests": len(self.dispatcher.queue),
+            "longest_stall_seconds": self._observer.longest_stall_s,
+            "known_prefixes": len(self.dispatcher.reuse.index),
+        }
 
     async def _keep_time(self) -> None:
         suspects: set[str] = set()
@@ -244,6 +262,7 @@ class Cluster:
             for worker in suspects - known:
                 logger.warning("%s is suspect: it makes no progress", worker)
             self._check_readers()
+            self._observer.tick(self._suspended)
             self._act()
 
     # Clients.
@@ -256,12 +275,13 @@ class Cluster:
         self.check_admission(1)  # Other calls have had turns meanwhile.
         stream.output.extend(call.token_ids)
 
-    def _end(self, request_ids: list[str]) -> None:
+    def _end(self, request_ids: list[str], outcome: Outcome) -> None:
         for client in filter(None, map(self._by_request.get, request_ids)):
-            self._forget(client)
+            self._forget(client, outcome)
             self.dispatcher.end(client.stream)
 
-    def _forget(self, client: _Client) -> None:
+    def _forget(self, client: _Client, outcome: Outcome) -> None:
+        self._observer.closed(client.stream, "failed" if client.has_failed else outcome)
         del self._by_request[client.request_id], self._by_stream[client.stream]
         self._suspended.discard(client.stream)
         client.caller.close(client.stream)

@@ -73,7 +73,10 @@ class GrpcGate(grpc.aio.ServerInterceptor):
         if need := _NEEDS.get(service, _TENANT):
             headers = dict(handler_call_details.invocation_metadata)
             try:
-                self._gate.enter(need, headers.get("authorization", ""), headers.get("x-api-key", ""))
+                entered = self._gate.enter(
+                    need, headers.get("authorization", ""), headers.get("x-api-key", "")
+                )
+                entered.traceparent = headers.get("traceparent", "")
             except AccessError as error:
                 return _refusal(error)
         handler = await continuation(handler_call_details)
@@ -128,13 +131,14 @@ class HttpGate:
 
     def _enter(self, scope: Scope) -> None:
         headers = dict(scope["headers"])
-        authorization, api_key, tenant = (
+        authorization, api_key, tenant, traceparent = (
             headers.get(name, b"").decode(errors="replace")
-            for name in (b"authorization", b"x-api-key", TENANT_HEADER)
+            for name in (b"authorization", b"x-api-key", TENANT_HEADER, b"traceparent")
         )
         need = _METRICS if scope["path"].startswith("/metrics") else _TENANT
         entered = self._gate.enter(need, authorization, api_key)
         entered.name_tenant(tenant)
+        entered.traceparent = traceparent
         if scope["method"] == "POST" and need is _TENANT:
             entered.admit(0)
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import grpc
 
@@ -34,9 +35,9 @@ class Link:
             raise ConnectionError(f"the worker at {self.address} is stopping")
         self.info, self.load = hello.info, hello.load
 
-    def send(self, ticket: str, start: pb.Start | None = None, final: bool = False, keep: int = 0) -> None:
-        """What gathers during one write leaves in the next."""
-        self._commands.commands.add(ticket=ticket, start=start, final=final, keep=keep)
+    def send(self, ticket: str, start: pb.Start | None = None, **fields: Any) -> None:
+        """Takes the fields of a `Command`. What gathers during one write leaves in the next."""
+        self._commands.commands.add(ticket=ticket, start=start, **fields)
         self._news.set()
 
     async def run(self, on_report: Callable[["Link", pb.Report], None]) -> None:

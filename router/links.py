@@ -22,15 +22,16 @@ class Links(dict[str, Link]):
         on_join: Callable[[Link], None],
         on_report: Callable[[Link, pb.Report], None],
         on_loss: Callable[[Link], None],
+        retired: Counter[str],
     ) -> None:
+        """The totals of a worker that is gone are added to `retired`."""
         super().__init__()
         self._on_join, self._on_report, self._on_loss = on_join, on_report, on_loss
         self._listed: set[str] = set()
         self._closed = False
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._model: pb.WorkerInfo | None = None
-        # The totals of the workers that are gone.
-        self.retired = Counter[str]()
+        self._retired = retired
 
     async def connect(self, addresses: Iterable[str]) -> None:
         """Raises if any is out of reach or unlike the others."""
@@ -90,7 +91,7 @@ class Links(dict[str, Link]):
 
     def _retire(self, address: str, but: str = "") -> None:
         for worker in [worker for worker, link in self.items() if link.address == address and worker != but]:
-            self.retired.update(dict(self.pop(worker).load.counters))
+            self._retired.update(dict(self.pop(worker).load.counters))
 
     def _check(self, info: pb.WorkerInfo) -> None:
         model = self._model = self._model or info

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from baton.config import AccessConfig
 from baton.registry import Ledger, Use
+from router.figures import Figures
 from router.keys import Tenant
 from router.stream import Stream
 
@@ -103,7 +104,7 @@ class Meter:
     def __init__(
         self, max_streams: int = AccessConfig().max_streams, seat: int = 0, clock: Clock = time.time
     ) -> None:
-        self.max_streams = max_streams
+        self.max_streams, self.figures = max_streams, Figures()
         self._seat, self._clock = seat, clock
         self._quotas: Mapping[str, Tenant] = {}
         self._accounts: dict[str, Account] = {}
@@ -131,6 +132,7 @@ class Meter:
             return None
         tenants = {name: account.settle() for name, account in self._accounts.items()}
         ledger = Ledger.model_construct(seat=self._seat, at_s=self._clock(), tenants=tenants)
+        self.figures.write(ledger)
         self._ledgers[self._seat] = ledger
         return ledger
 
@@ -141,6 +143,7 @@ class Meter:
             if (last and last.at_s >= ledger.at_s) or (is_ours and self._is_open):
                 continue
             self._ledgers[ledger.seat] = ledger
+            self.figures.read(ledger, is_ours, self._is_open)
             for name, use in ledger.tenants.items():
                 account = self._account(name)
                 if is_ours:

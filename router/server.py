@@ -87,7 +87,7 @@ class Router:
         from router.grpc_door import InferenceService
         from router.http_door import build_app
 
-        cluster = Cluster(self._config)
+        cluster = Cluster(self._config, self._meter.figures)
         service = InferenceService(cluster)
         add = inference_pb2_grpc.add_InferenceServiceServicer_to_server
         app = build_app(cluster)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"\x89\x01\n\x0eStatusResponse\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\'\n\x07routers\x18\x02 \x03(\x0b\x32\x16.baton.v1.RouterStatus\x12%\n\x06stores\x18\x03 \x03(\x0b\x32\x15.baton.v1.StoreStatus\"b\n\x0cRouterStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x14\n\x0cgrpc_address\x18\x04 \x01(\t\x12\x14\n\x0chttp_address\x18\x05 \x01(\t\"F\n\x0bStoreStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\"\x80\x01\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x13\n\x0bused_blocks\x18\x06 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x07 \x01(\r\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\".\n\x0cScaleRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"\x0f\n\rScaleResponse\"\x11\n\x0fShutdownRequest\"\x12\n\x10ShutdownResponse2\x82\x02\n\x0c\x41\x64minService\x12;\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x18.baton.v1.StatusResponse\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12\x38\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x17.baton.v1.ScaleResponse\x12\x41\n\x08Shutdown\x12\x19.baton.v1.ShutdownRequest\x1a\x1a.baton.v1.ShutdownResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"\x89\x01\n\x0eStatusResponse\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\'\n\x07routers\x18\x02 \x03(\x0b\x32\x16.baton.v1.RouterStatus\x12%\n\x06stores\x18\x03 \x03(\x0b\x32\x15.baton.v1.StoreStatus\"b\n\x0cRouterStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x14\n\x0cgrpc_address\x18\x04 \x01(\t\x12\x14\n\x0chttp_address\x18\x05 \x01(\t\"F\n\x0bStoreStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\"\x9d\x01\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x13\n\x0bused_blocks\x18\x06 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x07 \x01(\r\x12\r\n\x05group\x18\x08 \x01(\t\x12\x0c\n\x04rank\x18\t \x01(\r\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\".\n\x0cScaleRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"\x0f\n\rScaleResponse\"\'\n\x0e\x45xamineRequest\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\"6\n\x0f\x45xamineResponse\x12#\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x11.baton.v1.Finding\"\xf0\x01\n\x07\x46inding\x12\x0c\n\x04move\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65stination\x18\x03 \x01(\t\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\r\n\x05\x62ytes\x18\x05 \x01(\x04\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\x12\x11\n\ttransport\x18\x07 \x01(\t\x12\x0e\n\x06\x62locks\x18\x08 \x01(\r\x12\x14\n\x0c\x65xact_blocks\x18\t \x01(\r\x12\x17\n\x0frepeated_blocks\x18\n \x01(\r\x12\x1a\n\x12logprob_difference\x18\x0b \x01(\x01\x12\r\n\x05\x65rror\x18\x0c \x01(\t\"\x11\n\x0fShutdownRequest\"\x12\n\x10ShutdownResponse2\xc2\x02\n\x0c\x41\x64minService\x12;\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x18.baton.v1.StatusResponse\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12\x38\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x17.baton.v1.ScaleResponse\x12>\n\x07\x45xamine\x12\x18.baton.v1.ExamineRequest\x1a\x19.baton.v1.ExamineResponse\x12\x41\n\x08Shutdown\x12\x19.baton.v1.ShutdownRequest\x1a\x1a.baton.v1.ShutdownResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,19 +40,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STORESTATUS']._serialized_start=291
   _globals['_STORESTATUS']._serialized_end=361
   _globals['_WORKERSTATUS']._serialized_start=364
-  _globals['_WORKERSTATUS']._serialized_end=492
-  _globals['_DRAINREQUEST']._serialized_start=494
-  _globals['_DRAINREQUEST']._serialized_end=524
-  _globals['_DRAINRESPONSE']._serialized_start=526
-  _globals['_DRAINRESPONSE']._serialized_end=541
-  _globals['_SCALEREQUEST']._serialized_start=543
-  _globals['_SCALEREQUEST']._serialized_end=589
-  _globals['_SCALERESPONSE']._serialized_start=591
-  _globals['_SCALERESPONSE']._serialized_end=606
-  _globals['_SHUTDOWNREQUEST']._serialized_start=608
-  _globals['_SHUTDOWNREQUEST']._serialized_end=625
-  _globals['_SHUTDOWNRESPONSE']._serialized_start=627
-  _globals['_SHUTDOWNRESPONSE']._serialized_end=645
-  _globals['_ADMINSERVICE']._serialized_start=648
-  _globals['_ADMINSERVICE']._serialized_end=906
+  _globals['_WORKERSTATUS']._serialized_end=521
+  _globals['_DRAINREQUEST']._serialized_start=523
+  _globals['_DRAINREQUEST']._serialized_end=553
+  _globals['_DRAINRESPONSE']._serialized_start=555
+  _globals['_DRAINRESPONSE']._serialized_end=570
+  _globals['_SCALEREQUEST']._serialized_start=572
+  _globals['_SCALEREQUEST']._serialized_end=618
+  _globals['_SCALERESPONSE']._serialized_start=620
+  _globals['_SCALERESPONSE']._serialized_end=635
+  _globals['_EXAMINEREQUEST']._serialized_start=637
+  _globals['_EXAMINEREQUEST']._serialized_end=676
+  _globals['_EXAMINERESPONSE']._serialized_start=678
+  _globals['_EXAMINERESPONSE']._serialized_end=732
+  _globals['_FINDING']._serialized_start=735
+  _globals['_FINDING']._serialized_end=975
+  _globals['_SHUTDOWNREQUEST']._serialized_start=977
+  _globals['_SHUTDOWNREQUEST']._serialized_end=994
+  _globals['_SHUTDOWNRESPONSE']._serialized_start=996
+  _globals['_SHUTDOWNRESPONSE']._serialized_end=1014
+  _globals['_ADMINSERVICE']._serialized_start=1017
+  _globals['_ADMINSERVICE']._serialized_end=1339
 # @@protoc_insertion_point(module_scope)

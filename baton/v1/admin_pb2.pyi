@@ -141,6 +141,8 @@ class WorkerStatus(_message.Message):
     RUNNING_FIELD_NUMBER: _builtins.int
     USED_BLOCKS_FIELD_NUMBER: _builtins.int
     TOTAL_BLOCKS_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode"."""
@@ -153,6 +155,9 @@ class WorkerStatus(_message.Message):
     used_blocks: _builtins.int
     """Blocks that requests or transfers hold. Cached blocks that nobody uses are not counted."""
     total_blocks: _builtins.int
+    group: _builtins.str
+    """Of a data-parallel rank: the id of its group's rank 0, and its own rank."""
+    rank: _builtins.int
     def __init__(
         self,
         *,
@@ -163,10 +168,12 @@ class WorkerStatus(_message.Message):
         running: _builtins.int = ...,
         used_blocks: _builtins.int = ...,
         total_blocks: _builtins.int = ...,
+        group: _builtins.str = ...,
+        rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "pid", b"pid", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "id", b"id", "pid", b"pid", "rank", b"rank", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -243,6 +250,106 @@ class ScaleResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ScaleResponse: _TypeAlias = ScaleResponse  # noqa: Y015
+
+@_typing.final
+class ExamineRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    prompt_tokens: _builtins.int
+    """The length of the longer prompt. 0: 32,767, or what the cluster allows."""
+    def __init__(
+        self,
+        *,
+        prompt_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExamineRequest: _TypeAlias = ExamineRequest  # noqa: Y015
+
+@_typing.final
+class ExamineResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINDINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def findings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Finding]: ...
+    def __init__(
+        self,
+        *,
+        findings: _abc.Iterable[Global___Finding] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["findings", b"findings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExamineResponse: _TypeAlias = ExamineResponse  # noqa: Y015
+
+@_typing.final
+class Finding(_message.Message):
+    """One move of one prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MOVE_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    DESTINATION_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    EXACT_BLOCKS_FIELD_NUMBER: _builtins.int
+    REPEATED_BLOCKS_FIELD_NUMBER: _builtins.int
+    LOGPROB_DIFFERENCE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    move: _builtins.str
+    """"hand-off", "retraction" or "migration"; "prefill" if the prompt got no further."""
+    source: _builtins.str
+    """Workers."""
+    destination: _builtins.str
+    prompt_tokens: _builtins.int
+    bytes: _builtins.int
+    """What was copied into the destination's pool, in what time with its checksums, and by what."""
+    seconds: _builtins.float
+    transport: _builtins.str
+    blocks: _builtins.int
+    """The prompt's full blocks; those that equal their source; and those that equal an undisturbed run's."""
+    exact_blocks: _builtins.int
+    repeated_blocks: _builtins.int
+    logprob_difference: _builtins.float
+    """From an undisturbed run, for the next token: the mean over its 20 likeliest choices."""
+    error: _builtins.str
+    """Why it could not be finished."""
+    def __init__(
+        self,
+        *,
+        move: _builtins.str = ...,
+        source: _builtins.str = ...,
+        destination: _builtins.str = ...,
+        prompt_tokens: _builtins.int = ...,
+        bytes: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+        transport: _builtins.str = ...,
+        blocks: _builtins.int = ...,
+        exact_blocks: _builtins.int = ...,
+        repeated_blocks: _builtins.int = ...,
+        logprob_difference: _builtins.float = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "bytes", b"bytes", "destination", b"destination", "error", b"error", "exact_blocks", b"exact_blocks", "logprob_difference", b"logprob_difference", "move", b"move", "prompt_tokens", b"prompt_tokens", "repeated_blocks", b"repeated_blocks", "seconds", b"seconds", "source", b"source", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Finding: _TypeAlias = Finding  # noqa: Y015
 
 @_typing.final
 class ShutdownRequest(_message.Message):

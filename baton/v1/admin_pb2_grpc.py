@@ -50,6 +50,11 @@ class AdminServiceStub:
                 request_serializer=baton_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_admin__pb2.ScaleResponse.FromString,
                 _registered_method=True)
+        self.Examine = channel.unary_unary(
+                '/baton.v1.AdminService/Examine',
+                request_serializer=baton_dot_v1_dot_admin__pb2.ExamineRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_admin__pb2.ExamineResponse.FromString,
+                _registered_method=True)
         self.Shutdown = channel.unary_unary(
                 '/baton.v1.AdminService/Shutdown',
                 request_serializer=baton_dot_v1_dot_admin__pb2.ShutdownRequest.SerializeToString,
@@ -77,8 +82,16 @@ class AdminServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Scale(self, request, context):
-        """Sets how many workers a pool should have. Those too many are drained. Returns at once.
+        """Sets how many workers, or groups of them, a pool should have. Those too many are drained. Returns at once.
         RESOURCE_EXHAUSTED: too few GPUs. FAILED_PRECONDITION: the supervisor or Redis is away.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Examine(self, request, context):
+        """Sends known prompts through hand-off, retraction and migration, on every ready worker, and reports what
+        came of them. Takes seconds for each worker. FAILED_PRECONDITION: the cluster does not serve.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,6 +121,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.Scale,
                     request_deserializer=baton_dot_v1_dot_admin__pb2.ScaleRequest.FromString,
                     response_serializer=baton_dot_v1_dot_admin__pb2.ScaleResponse.SerializeToString,
+            ),
+            'Examine': grpc.unary_unary_rpc_method_handler(
+                    servicer.Examine,
+                    request_deserializer=baton_dot_v1_dot_admin__pb2.ExamineRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_admin__pb2.ExamineResponse.SerializeToString,
             ),
             'Shutdown': grpc.unary_unary_rpc_method_handler(
                     servicer.Shutdown,
@@ -197,6 +215,33 @@ class AdminService:
             '/baton.v1.AdminService/Scale',
             baton_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
             baton_dot_v1_dot_admin__pb2.ScaleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Examine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.AdminService/Examine',
+            baton_dot_v1_dot_admin__pb2.ExamineRequest.SerializeToString,
+            baton_dot_v1_dot_admin__pb2.ExamineResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,8 +40,12 @@ class AdminServiceStub:
     NOT_FOUND: there is no such worker. FAILED_PRECONDITION: the supervisor or Redis is away.
     """
     Scale: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.ScaleResponse]
-    """Sets how many workers a pool should have. Those too many are drained. Returns at once.
+    """Sets how many workers, or groups of them, a pool should have. Those too many are drained. Returns at once.
     RESOURCE_EXHAUSTED: too few GPUs. FAILED_PRECONDITION: the supervisor or Redis is away.
+    """
+    Examine: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ExamineRequest, _admin_pb2.ExamineResponse]
+    """Sends known prompts through hand-off, retraction and migration, on every ready worker, and reports what
+    came of them. Takes seconds for each worker. FAILED_PRECONDITION: the cluster does not serve.
     """
     Shutdown: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ShutdownRequest, _admin_pb2.ShutdownResponse]
     """Finishes the running streams and stops everything, with or without a supervisor. Returns at once."""
@@ -58,8 +62,12 @@ class AdminServiceAsyncStub(AdminServiceStub):
     NOT_FOUND: there is no such worker. FAILED_PRECONDITION: the supervisor or Redis is away.
     """
     Scale: _aio.UnaryUnaryMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.ScaleResponse]  # type: ignore[assignment]
-    """Sets how many workers a pool should have. Those too many are drained. Returns at once.
+    """Sets how many workers, or groups of them, a pool should have. Those too many are drained. Returns at once.
     RESOURCE_EXHAUSTED: too few GPUs. FAILED_PRECONDITION: the supervisor or Redis is away.
+    """
+    Examine: _aio.UnaryUnaryMultiCallable[_admin_pb2.ExamineRequest, _admin_pb2.ExamineResponse]  # type: ignore[assignment]
+    """Sends known prompts through hand-off, retraction and migration, on every ready worker, and reports what
+    came of them. Takes seconds for each worker. FAILED_PRECONDITION: the cluster does not serve.
     """
     Shutdown: _aio.UnaryUnaryMultiCallable[_admin_pb2.ShutdownRequest, _admin_pb2.ShutdownResponse]  # type: ignore[assignment]
     """Finishes the running streams and stops everything, with or without a supervisor. Returns at once."""
@@ -91,8 +99,18 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.ScaleRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ScaleResponse, _abc.Awaitable[_admin_pb2.ScaleResponse]]:
-        """Sets how many workers a pool should have. Those too many are drained. Returns at once.
+        """Sets how many workers, or groups of them, a pool should have. Those too many are drained. Returns at once.
         RESOURCE_EXHAUSTED: too few GPUs. FAILED_PRECONDITION: the supervisor or Redis is away.
+        """
+
+    @_abc_1.abstractmethod
+    def Examine(
+        self,
+        request: _admin_pb2.ExamineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ExamineResponse, _abc.Awaitable[_admin_pb2.ExamineResponse]]:
+        """Sends known prompts through hand-off, retraction and migration, on every ready worker, and reports what
+        came of them. Takes seconds for each worker. FAILED_PRECONDITION: the cluster does not serve.
         """
 
     @_abc_1.abstractmethod

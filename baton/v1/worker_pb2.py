@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/v1/worker.proto\x12\x08\x62\x61ton.v1\"/\n\x08\x43ommands\x12#\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x11.baton.v1.Command\"V\n\x07\x43ommand\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x1e\n\x05start\x18\x02 \x01(\x0b\x32\x0f.baton.v1.Start\x12\r\n\x05\x66inal\x18\x03 \x01(\x08\x12\x0c\n\x04keep\x18\x04 \x01(\r\"\x9e\x02\n\x05Start\x12\x0f\n\x07request\x18\x01 \x03(\x0c\x12\x18\n\x10output_token_ids\x18\x02 \x03(\r\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x13\n\x0bpredecessor\x18\x06 \x01(\t\x12(\n\ncheckpoint\x18\x07 \x01(\x0b\x32\x14.baton.v1.Checkpoint\x12\x11\n\tresumable\x18\x08 \x01(\x08\x12\r\n\x05\x61\x64opt\x18\t \x01(\x08\x12\"\n\x08prefixes\x18\n \x03(\x0b\x32\x10.baton.v1.Prefix\x12\x0c\n\x04keep\x18\x0b \x03(\r\x12\x0c\n\x04\x63old\x18\x0c \x01(\x08\x12\x15\n\rcached_tokens\x18\r \x01(\r\">\n\x06Prefix\x12\r\n\x05place\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x13\n\x0b\x63ost_tokens\x18\x03 \x01(\r\">\n\nCheckpoint\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x0e\n\x06stores\x18\x03 \x03(\t\"\x8a\x01\n\x06Report\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.baton.v1.WorkerInfo\x12\x1d\n\x05steps\x18\x02 \x03(\x0b\x32\x0e.baton.v1.Step\x12\x1f\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x0f.baton.v1.Event\x12\x1c\n\x04load\x18\x04 \x01(\x0b\x32\x0e.baton.v1.Load\"\x17\n\x04Step\x12\x0f\n\x07outputs\x18\x01 \x03(\x0c\"\x86\x01\n\x05\x45vent\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12!\n\x04kind\x18\x02 \x01(\x0e\x32\x13.baton.v1.EventKind\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12(\n\ncheckpoint\x18\x04 \x01(\x0b\x32\x14.baton.v1.Checkpoint\x12\x10\n\x08position\x18\x05 \x01(\r\"\xa6\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12:\n\x0b\x66ingerprint\x18\x04 \x03(\x0b\x32%.baton.v1.WorkerInfo.FingerprintEntry\x12\x14\n\x0ctotal_blocks\x18\x05 \x01(\r\x12\x14\n\x0c\x62lock_tokens\x18\x06 \x01(\r\x12\x15\n\rwindow_blocks\x18\x07 \x01(\r\x12\x12\n\nmax_tokens\x18\x08 \x01(\r\x12\x14\n\x0cmax_requests\x18\t \x01(\r\x12\x14\n\x0c\x62\x61tch_tokens\x18\n \x01(\r\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa6\x02\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x13\n\x0bused_blocks\x18\x02 \x01(\r\x12\x13\n\x0broom_blocks\x18\x03 \x01(\r\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\x04 \x01(\r\x12\x13\n\x0blong_tokens\x18\x05 \x01(\r\x12.\n\x08\x63ounters\x18\x06 \x03(\x0b\x32\x1c.baton.v1.Load.CountersEntry\x12$\n\x05state\x18\x07 \x01(\x0e\x32\x15.baton.v1.WorkerState\x12\x0c\n\x04\x62\x65\x61t\x18\x08 \x01(\r\x12\x11\n\tretracted\x18\t \x01(\r\x12\x0e\n\x06stores\x18\n \x03(\t\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01*\xe4\x01\n\tEventKind\x12\x1a\n\x16\x45VENT_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45VENT_KIND_GRANTED\x10\x01\x12\x16\n\x12\x45VENT_KIND_REFUSED\x10\x02\x12\x16\n\x12\x45VENT_KIND_EVICTED\x10\x03\x12\x15\n\x11\x45VENT_KIND_FAILED\x10\x04\x12\x13\n\x0f\x45VENT_KIND_LEFT\x10\x05\x12\x1b\n\x17\x45VENT_KIND_CHECKPOINTED\x10\x06\x12\x13\n\x0f\x45VENT_KIND_KEPT\x10\x07\x12\x15\n\x11\x45VENT_KIND_PASSED\x10\x08*Z\n\x0bWorkerState\x12\x16\n\x12WORKER_STATE_READY\x10\x00\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x01\x12\x18\n\x14WORKER_STATE_SUSPECT\x10\x02\x32\x44\n\rWorkerService\x12\x33\n\x07Session\x12\x12.baton.v1.Commands\x1a\x10.baton.v1.Report(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/v1/worker.proto\x12\x08\x62\x61ton.v1\"/\n\x08\x43ommands\x12#\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x11.baton.v1.Command\"g\n\x07\x43ommand\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x1e\n\x05start\x18\x02 \x01(\x0b\x32\x0f.baton.v1.Start\x12\r\n\x05\x66inal\x18\x03 \x01(\x08\x12\x0c\n\x04keep\x18\x04 \x01(\r\x12\x0f\n\x07retract\x18\x05 \x01(\x08\"\xc5\x02\n\x05Start\x12\x0f\n\x07request\x18\x01 \x03(\x0c\x12\x18\n\x10output_token_ids\x18\x02 \x03(\r\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x13\n\x0bpredecessor\x18\x06 \x01(\t\x12(\n\ncheckpoint\x18\x07 \x01(\x0b\x32\x14.baton.v1.Checkpoint\x12\x11\n\tresumable\x18\x08 \x01(\x08\x12\r\n\x05\x61\x64opt\x18\t \x01(\x08\x12\"\n\x08prefixes\x18\n \x03(\x0b\x32\x10.baton.v1.Prefix\x12\x0c\n\x04keep\x18\x0b \x03(\r\x12\x0c\n\x04\x63old\x18\x0c \x01(\x08\x12\x15\n\rcached_tokens\x18\r \x01(\r\x12\x13\n\x0btraceparent\x18\x0e \x01(\t\x12\x10\n\x08\x65xamined\x18\x0f \x01(\x08\">\n\x06Prefix\x12\r\n\x05place\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x13\n\x0b\x63ost_tokens\x18\x03 \x01(\r\">\n\nCheckpoint\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x0e\n\x06stores\x18\x03 \x03(\t\"\x8a\x01\n\x06Report\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.baton.v1.WorkerInfo\x12\x1d\n\x05steps\x18\x02 \x03(\x0b\x32\x0e.baton.v1.Step\x12\x1f\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x0f.baton.v1.Event\x12\x1c\n\x04load\x18\x04 \x01(\x0b\x32\x0e.baton.v1.Load\"\x17\n\x04Step\x12\x0f\n\x07outputs\x18\x01 \x03(\x0c\"\xac\x01\n\x05\x45vent\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12!\n\x04kind\x18\x02 \x01(\x0e\x32\x13.baton.v1.EventKind\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12(\n\ncheckpoint\x18\x04 \x01(\x0b\x32\x14.baton.v1.Checkpoint\x12\x10\n\x08position\x18\x05 \x01(\r\x12$\n\x08transfer\x18\x06 \x01(\x0b\x32\x12.baton.v1.Transfer\"=\n\x08Transfer\x12\r\n\x05\x62ytes\x18\x01 \x01(\x04\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x11\n\ttransport\x18\x03 \x01(\t\"\xbc\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12:\n\x0b\x66ingerprint\x18\x04 \x03(\x0b\x32%.baton.v1.WorkerInfo.FingerprintEntry\x12\x14\n\x0ctotal_blocks\x18\x05 \x01(\r\x12\x14\n\x0c\x62lock_tokens\x18\x06 \x01(\r\x12\x15\n\rwindow_blocks\x18\x07 \x01(\r\x12\x12\n\nmax_tokens\x18\x08 \x01(\r\x12\x14\n\x0cmax_requests\x18\t \x01(\r\x12\x14\n\x0c\x62\x61tch_tokens\x18\n \x01(\r\x12\x14\n\x0c\x63\x61\x63he_groups\x18\x0b \x03(\t\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xbc\x02\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x13\n\x0bused_blocks\x18\x02 \x01(\r\x12\x13\n\x0broom_blocks\x18\x03 \x01(\r\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\x04 \x01(\r\x12\x13\n\x0blong_tokens\x18\x05 \x01(\r\x12.\n\x08\x63ounters\x18\x06 \x03(\x0b\x32\x1c.baton.v1.Load.CountersEntry\x12$\n\x05state\x18\x07 \x01(\x0e\x32\x15.baton.v1.WorkerState\x12\x0c\n\x04\x62\x65\x61t\x18\x08 \x01(\r\x12\x11\n\tretracted\x18\t \x01(\r\x12\x0e\n\x06stores\x18\n \x03(\t\x12\x14\n\x0cgroup_blocks\x18\x0b \x03(\r\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01*\xfb\x01\n\tEventKind\x12\x1a\n\x16\x45VENT_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45VENT_KIND_GRANTED\x10\x01\x12\x16\n\x12\x45VENT_KIND_REFUSED\x10\x02\x12\x16\n\x12\x45VENT_KIND_EVICTED\x10\x03\x12\x15\n\x11\x45VENT_KIND_FAILED\x10\x04\x12\x13\n\x0f\x45VENT_KIND_LEFT\x10\x05\x12\x1b\n\x17\x45VENT_KIND_CHECKPOINTED\x10\x06\x12\x13\n\x0f\x45VENT_KIND_KEPT\x10\x07\x12\x15\n\x11\x45VENT_KIND_PASSED\x10\x08\x12\x15\n\x11\x45VENT_KIND_LOADED\x10\t*Z\n\x0bWorkerState\x12\x16\n\x12WORKER_STATE_READY\x10\x00\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x01\x12\x18\n\x14WORKER_STATE_SUSPECT\x10\x02\x32\x44\n\rWorkerService\x12\x33\n\x07Session\x12\x12.baton.v1.Commands\x1a\x10.baton.v1.Report(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,34 +35,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERINFO_FINGERPRINTENTRY']._serialized_options = b'8\001'
   _globals['_LOAD_COUNTERSENTRY']._loaded_options = None
   _globals['_LOAD_COUNTERSENTRY']._serialized_options = b'8\001'
-  _globals['_EVENTKIND']._serialized_start=1487
-  _globals['_EVENTKIND']._serialized_end=1715
-  _globals['_WORKERSTATE']._serialized_start=1717
-  _globals['_WORKERSTATE']._serialized_end=1807
+  _globals['_EVENTKIND']._serialized_start=1688
+  _globals['_EVENTKIND']._serialized_end=1939
+  _globals['_WORKERSTATE']._serialized_start=1941
+  _globals['_WORKERSTATE']._serialized_end=2031
   _globals['_COMMANDS']._serialized_start=35
   _globals['_COMMANDS']._serialized_end=82
   _globals['_COMMAND']._serialized_start=84
-  _globals['_COMMAND']._serialized_end=170
-  _globals['_START']._serialized_start=173
-  _globals['_START']._serialized_end=459
-  _globals['_PREFIX']._serialized_start=461
-  _globals['_PREFIX']._serialized_end=523
-  _globals['_CHECKPOINT']._serialized_start=525
-  _globals['_CHECKPOINT']._serialized_end=587
-  _globals['_REPORT']._serialized_start=590
-  _globals['_REPORT']._serialized_end=728
-  _globals['_STEP']._serialized_start=730
-  _globals['_STEP']._serialized_end=753
-  _globals['_EVENT']._serialized_start=756
-  _globals['_EVENT']._serialized_end=890
-  _globals['_WORKERINFO']._serialized_start=893
-  _globals['_WORKERINFO']._serialized_end=1187
-  _globals['_WORKERINFO_FINGERPRINTENTRY']._serialized_start=1137
-  _globals['_WORKERINFO_FINGERPRINTENTRY']._serialized_end=1187
-  _globals['_LOAD']._serialized_start=1190
-  _globals['_LOAD']._serialized_end=1484
-  _globals['_LOAD_COUNTERSENTRY']._serialized_start=1437
-  _globals['_LOAD_COUNTERSENTRY']._serialized_end=1484
-  _globals['_WORKERSERVICE']._serialized_start=1809
-  _globals['_WORKERSERVICE']._serialized_end=1877
+  _globals['_COMMAND']._serialized_end=187
+  _globals['_START']._serialized_start=190
+  _globals['_START']._serialized_end=515
+  _globals['_PREFIX']._serialized_start=517
+  _globals['_PREFIX']._serialized_end=579
+  _globals['_CHECKPOINT']._serialized_start=581
+  _globals['_CHECKPOINT']._serialized_end=643
+  _globals['_REPORT']._serialized_start=646
+  _globals['_REPORT']._serialized_end=784
+  _globals['_STEP']._serialized_start=786
+  _globals['_STEP']._serialized_end=809
+  _globals['_EVENT']._serialized_start=812
+  _globals['_EVENT']._serialized_end=984
+  _globals['_TRANSFER']._serialized_start=986
+  _globals['_TRANSFER']._serialized_end=1047
+  _globals['_WORKERINFO']._serialized_start=1050
+  _globals['_WORKERINFO']._serialized_end=1366
+  _globals['_WORKERINFO_FINGERPRINTENTRY']._serialized_start=1316
+  _globals['_WORKERINFO_FINGERPRINTENTRY']._serialized_end=1366
+  _globals['_LOAD']._serialized_start=1369
+  _globals['_LOAD']._serialized_end=1685
+  _globals['_LOAD_COUNTERSENTRY']._serialized_start=1638
+  _globals['_LOAD_COUNTERSENTRY']._serialized_end=1685
+  _globals['_WORKERSERVICE']._serialized_start=2033
+  _globals['_WORKERSERVICE']._serialized_end=2101
 # @@protoc_insertion_point(module_scope)

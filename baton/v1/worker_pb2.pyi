@@ -41,6 +41,7 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     EVENT_KIND_KEPT: _EventKind.ValueType  # 7
     """The prefill worker's pool holds the prefix at this position; or it never will, for this request."""
     EVENT_KIND_PASSED: _EventKind.ValueType  # 8
+    EVENT_KIND_LOADED: _EventKind.ValueType  # 9
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
     """After REFUSED, EVICTED, FAILED or LEFT, the worker holds nothing for the ticket."""
@@ -61,6 +62,7 @@ EVENT_KIND_CHECKPOINTED: EventKind.ValueType  # 6
 EVENT_KIND_KEPT: EventKind.ValueType  # 7
 """The prefill worker's pool holds the prefix at this position; or it never will, for this request."""
 EVENT_KIND_PASSED: EventKind.ValueType  # 8
+EVENT_KIND_LOADED: EventKind.ValueType  # 9
 Global___EventKind: _TypeAlias = EventKind  # noqa: Y015
 
 class _WorkerState:
@@ -112,15 +114,18 @@ class Command(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     FINAL_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
+    RETRACT_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     """One placement of one request: its id and epoch. Messages about any other are ignored."""
     final: _builtins.bool
     """With a cancel: the request will not be placed again, so its checkpoints can go."""
     keep: _builtins.int
     """Adds a position to the `keep` of a prompt that has started."""
+    retract: _builtins.bool
+    """Sends a running stream through the store and back."""
     @_builtins.property
     def start(self) -> Global___Start:
-        """With neither this nor `keep`: cancel."""
+        """With none of this, `keep` and `retract`: cancel."""
 
     def __init__(
         self,
@@ -129,10 +134,11 @@ class Command(_message.Message):
         start: Global___Start | None = ...,
         final: _builtins.bool = ...,
         keep: _builtins.int = ...,
+        retract: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "keep", b"keep", "start", b"start", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "keep", b"keep", "retract", b"retract", "start", b"start", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -159,6 +165,8 @@ class Start(_message.Message):
     KEEP_FIELD_NUMBER: _builtins.int
     COLD_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
+    EXAMINED_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """Prompt and output so far."""
     max_tokens: _builtins.int
@@ -175,6 +183,10 @@ class Start(_message.Message):
     """Prefill only: start from no prefix, since one may be why it failed."""
     cached_tokens: _builtins.int
     """Prefill only: how many tokens the router expects it not to compute."""
+    traceparent: _builtins.str
+    """The request's span, as in W3C Trace Context."""
+    examined: _builtins.bool
+    """The doctor's. A decoder tells of each load, and nothing of it is kept."""
     @_builtins.property
     def request(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """vLLM's EngineCoreRequest, in its own MessagePack frames."""
@@ -211,10 +223,12 @@ class Start(_message.Message):
         keep: _abc.Iterable[_builtins.int] | None = ...,
         cold: _builtins.bool = ...,
         cached_tokens: _builtins.int = ...,
+        traceparent: _builtins.str = ...,
+        examined: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt", b"adopt", "cached_tokens", b"cached_tokens", "checkpoint", b"checkpoint", "cold", b"cold", "keep", b"keep", "max_tokens", b"max_tokens", "output_token_ids", b"output_token_ids", "predecessor", b"predecessor", "prefixes", b"prefixes", "request", b"request", "resumable", b"resumable", "source", b"source", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt", b"adopt", "cached_tokens", b"cached_tokens", "checkpoint", b"checkpoint", "cold", b"cold", "examined", b"examined", "keep", b"keep", "max_tokens", b"max_tokens", "output_token_ids", b"output_token_ids", "predecessor", b"predecessor", "prefixes", b"prefixes", "request", b"request", "resumable", b"resumable", "source", b"source", "tokens", b"tokens", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -347,6 +361,7 @@ class Event(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
+    TRANSFER_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     kind: Global___EventKind.ValueType
     detail: _builtins.str
@@ -354,6 +369,10 @@ class Event(_message.Message):
     """Of KEPT and PASSED."""
     @_builtins.property
     def checkpoint(self) -> Global___Checkpoint: ...
+    @_builtins.property
+    def transfer(self) -> Global___Transfer:
+        """Of LOADED."""
+
     def __init__(
         self,
         *,
@@ -362,14 +381,42 @@ class Event(_message.Message):
         detail: _builtins.str = ...,
         checkpoint: Global___Checkpoint | None = ...,
         position: _builtins.int = ...,
+        transfer: Global___Transfer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "detail", b"detail", "kind", b"kind", "position", b"position", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "detail", b"detail", "kind", b"kind", "position", b"position", "ticket", b"ticket", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Event: _TypeAlias = Event  # noqa: Y015
+
+@_typing.final
+class Transfer(_message.Message):
+    """The copies of one move."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BYTES_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    bytes: _builtins.int
+    seconds: _builtins.float
+    transport: _builtins.str
+    def __init__(
+        self,
+        *,
+        bytes: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+        transport: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "seconds", b"seconds", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Transfer: _TypeAlias = Transfer  # noqa: Y015
 
 @_typing.final
 class WorkerInfo(_message.Message):
@@ -407,6 +454,7 @@ class WorkerInfo(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_REQUESTS_FIELD_NUMBER: _builtins.int
     BATCH_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
@@ -423,6 +471,10 @@ class WorkerInfo(_message.Message):
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """All that two workers must agree on to exchange caches, by name."""
 
+    @_builtins.property
+    def cache_groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A name for each."""
+
     def __init__(
         self,
         *,
@@ -436,10 +488,11 @@ class WorkerInfo(_message.Message):
         max_tokens: _builtins.int = ...,
         max_requests: _builtins.int = ...,
         batch_tokens: _builtins.int = ...,
+        cache_groups: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_tokens", b"batch_tokens", "block_tokens", b"block_tokens", "fingerprint", b"fingerprint", "id", b"id", "max_requests", b"max_requests", "max_tokens", b"max_tokens", "pid", b"pid", "role", b"role", "total_blocks", b"total_blocks", "window_blocks", b"window_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_tokens", b"batch_tokens", "block_tokens", b"block_tokens", "cache_groups", b"cache_groups", "fingerprint", b"fingerprint", "id", b"id", "max_requests", b"max_requests", "max_tokens", b"max_tokens", "pid", b"pid", "role", b"role", "total_blocks", b"total_blocks", "window_blocks", b"window_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -479,6 +532,7 @@ class Load(_message.Message):
     BEAT_FIELD_NUMBER: _builtins.int
     RETRACTED_FIELD_NUMBER: _builtins.int
     STORES_FIELD_NUMBER: _builtins.int
+    GROUP_BLOCKS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     used_blocks: _builtins.int
     room_blocks: _builtins.int
@@ -499,6 +553,10 @@ class Load(_message.Message):
     def stores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its node's store, and the one that gets copies of its checkpoints."""
 
+    @_builtins.property
+    def group_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Used blocks by cache group, as of the last beat."""
+
     def __init__(
         self,
         *,
@@ -512,10 +570,11 @@ class Load(_message.Message):
         beat: _builtins.int = ...,
         retracted: _builtins.int = ...,
         stores: _abc.Iterable[_builtins.str] | None = ...,
+        group_blocks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "beat", b"beat", "counters", b"counters", "long_tokens", b"long_tokens", "retracted", b"retracted", "room_blocks", b"room_blocks", "running", b"running", "state", b"state", "stores", b"stores", "used_blocks", b"used_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "beat", b"beat", "counters", b"counters", "group_blocks", b"group_blocks", "long_tokens", b"long_tokens", "retracted", b"retracted", "room_blocks", b"room_blocks", "running", b"running", "state", b"state", "stores", b"stores", "used_blocks", b"used_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

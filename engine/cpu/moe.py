@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import linear, silu
+from vllm.distributed import get_ep_group
 
 from engine.cpu.numerics import widened
 
@@ -53,13 +54,16 @@ def run_experts(
     _isa: str,
     *,
     swiglu_limit: float | None,
+    is_sharded: bool = False,
 ) -> None:
-    """For each token, the weighted sum of its experts' outputs."""
+    """For each token, the weighted sum of its experts' outputs. If sharded, of those that this rank has."""
     if activation != "silu" or gate_up_bias is not None or down_bias is not None or weigh_input:
         raise NotImplementedError("the CPU platform has only SwiGLU experts, unbiased and weighed on output")
     inputs, chosen = x.double().numpy(), experts.numpy()
+    if is_sharded:
+        chosen = chosen - get_ep_group().rank_in_group * len(gate_up)
     total = np.zeros_like(inputs)
-    for expert in set(chosen.ravel().tolist()):
+    for expert in set(chosen.ravel().tolist()).intersection(range(len(gate_up))):
         tokens, ranks = (chosen == expert).nonzero()
         gate, up = linear(torch.from_numpy(inputs[tokens]), widened(gate_up)[expert]).chunk(2, dim=-1)
         if swiglu_limit is not None:

@@ -47,6 +47,10 @@ class TorchCpuPlatform(CpuPlatform):
         return []
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "engine.cpu.communicator.Communicator"
+
+    @classmethod
     def pre_register_and_update(cls, parser: ArgumentParser | None = None) -> None:
         _set_defaults_before_vllm_does()
 

@@ -84,7 +84,8 @@ V4_KERNELS: StandIns = {
 def install(config: VllmConfig) -> None:
     """Set this process up for the configured model. In eager mode an op needs no schema, only a name."""
     swiglu_limit = getattr(config.model_config.hf_config, "swiglu_limit", None)
-    ops = OPS | {"cpu_fused_moe": partial(moe.run_experts, swiglu_limit=swiglu_limit)}
+    is_sharded = config.parallel_config.enable_expert_parallel
+    ops = OPS | {"cpu_fused_moe": partial(moe.run_experts, swiglu_limit=swiglu_limit, is_sharded=is_sharded)}
     for name, stand_in in ops.items():
         setattr(torch.ops._C, name, stand_in)
     # Where the processor has bf16 instructions, vLLM would repack the weights for a compiled GEMM.

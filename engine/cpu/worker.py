@@ -14,8 +14,6 @@ class TorchCpuWorker(CPUWorker):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         if quantization := vllm_config.model_config.quantization:
             raise NotImplementedError(f"the CPU platform cannot run quantized weights ({quantization})")
-        if vllm_config.parallel_config.enable_expert_parallel:
-            raise NotImplementedError("the CPU platform has no expert parallelism")
         if vllm_config.cache_config.kv_cache_memory_bytes is None:
             raise ValueError("the CPU platform needs the cache's size: set kv_cache_memory_bytes")
         # torch reads the variable on import, which may precede the platform's default.

@@ -1,4 +1,5 @@
 import pytest
+from collector import Collector
 from plain import PlainEngine
 from running import TAPPED, running
 
@@ -25,8 +26,15 @@ def plain():
 
 
 @pytest.fixture(scope="session")
-def main_cluster(tmp_path_factory):
-    with running(tmp_path_factory.mktemp("main"), MAIN) as cluster:
+def collector():
+    with Collector() as collector:
+        yield collector
+
+
+@pytest.fixture(scope="session")
+def main_cluster(tmp_path_factory, collector):
+    config = {**MAIN, "tracing": {"endpoint": collector.endpoint, "sample": 0}}
+    with running(tmp_path_factory.mktemp("main"), config) as cluster:
         yield cluster
 
 

@@ -58,7 +58,7 @@ def test_generate_sends_a_chat_message_unless_raw(router):
 
 def test_status_json_includes_zeros(router):
     worker = {"id": "decode-0", "role": "decode", "state": "ready", "pid": 7}
-    counts = {"running": 0, "used_blocks": 0, "total_blocks": 9}
+    counts = {"running": 0, "used_blocks": 0, "total_blocks": 9, "group": "", "rank": 0}
     output = baton("status", "--json", "--address", router.address).stdout
     assert json.loads(output) == {"workers": [worker | counts], "routers": [], "stores": []}
 

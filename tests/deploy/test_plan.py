@@ -6,8 +6,8 @@ from deploy.errors import DeployError
 from deploy.plan import Node, plan
 
 
-def node(name="a", cores=8, gpus=0, free=None, address="127.0.0.1"):
-    return Node(name, address, cores, gpus, gpus if free is None else free)
+def node(name="a", cores=8, gpus=0, free=None, address="127.0.0.1", **labels):
+    return Node(name, address, cores, gpus, gpus if free is None else free, labels=labels)
 
 
 def pool(replicas=1, ranks=1, share=1):
@@ -15,7 +15,7 @@ def pool(replicas=1, ranks=1, share=1):
 
 
 def places(slots):
-    return [(slot.role, slot.node.id, slot.gpus) for slot in slots]
+    return [(slot.role, "".join(node.id for node in slot.nodes), slot.gpus) for slot in slots]
 
 
 def test_few_cores_never_block():
@@ -37,6 +37,22 @@ def test_an_exactly_sized_cluster_fits_large_workers_first():
     assert places(slots) == [("decode", "a", 4), ("prefill", "b", 1), ("prefill", "b", 1)]
 
 
+def group(size, ranks=1, **more):
+    return {"engine": {"data_parallel_size": size, "tensor_parallel_size": ranks}, **more}
+
+
+def test_a_group_takes_whole_nodes_in_the_order_of_its_ranks():
+    nodes = [node("a", gpus=4, free=3), *(node(name, gpus=4) for name in "bc")]
+    slots = plan(Config(prefill=group(2), decode=group(4, ranks=2)), nodes)
+    assert places(slots) == [("decode", "bbcc", 2), ("prefill", "aa", 1)]
+
+
+def test_a_pool_with_labels_chooses_first():
+    config = Config(prefill=group(4), decode={"node_labels": {"fast": 1}})
+    slots = plan(config, [node("a", gpus=4, fast="1"), node("b", gpus=4)])
+    assert places(slots) == [("decode", "a", 1), ("prefill", "bbbb", 1)]
+
+
 def test_shares_fill_a_gpu_exactly():
     assert len(plan(Config(prefill=pool(3, share=0.1), decode=pool(7, share=0.1)), [node(gpus=1)])) == 10
 
@@ -49,6 +65,8 @@ def test_shares_fill_a_gpu_exactly():
             [node(gpus=1)],
             r"need 2 GPUs \(prefill 1 x 1, decode 1 x 1\).* 1 free of 1\n.*share: 0.5`",
         ),
+        (Config(decode=group(4)), [node(name, gpus=4, free=3) for name in "ab"], "takes 4 GPUs on each"),
+        (Config(decode={"node_labels": {"pool": "d"}}), [node(pool="p")], "decode.node_labels.*found pool=p"),
         (Config(decode=pool(2)), [node(gpus=1)], "gpu_share: 0.33`"),
         (Config(), [node(gpus=2, free=0)], "0 free of 2\nAdd GPUs, or lower replicas"),
         (Config(decode=pool(ranks=3)), [node("a", gpus=2), node("b", gpus=2)], "cannot span nodes"),

@@ -5,17 +5,26 @@ A worker takes its cues from files in the folder that its model names, and notes
 
 import os
 import sys
+import time
 from pathlib import Path
+
+from baton import startup
 
 COMMAND = (sys.executable, __file__)
 
 
 class Worker:
-    def __init__(self, worker_id, config, host):
+    def __init__(self, worker_id, config, host, rendezvous=None):
         self._id, self._folder = worker_id, Path(config.model)
         self.address = f"{worker_id}:{os.getpid()}"
         settings = os.environ["BATON_SECRET"], os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"], os.nice(0)
         (self._folder / f"{worker_id}.settings").write_text(" ".join(map(str, settings)))
+        place = rendezvous and f"{rendezvous.rank} {rendezvous.address}"
+        facts = place, os.environ.get("FLAVOUR"), os.environ.get("TRITON_CACHE_DIR")
+        (self._folder / f"{worker_id}.place").write_text(" ".join(map(str, facts)))
+        startup.enter(startup.LOADING)
+        while (self._folder / f"{worker_id}.hangs").exists():
+            time.sleep(0.1)
         if (self._folder / "broken").exists():
             raise RuntimeError("the weights are missing")
 

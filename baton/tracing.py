@@ -1,0 +1,36 @@
+"""OpenTelemetry spans. A W3C `traceparent` carries a trace from a client to a router, and on to workers."""
+
+from opentelemetry.context import Context
+from opentelemetry.trace import NoOpTracer, Span, Tracer, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from baton.config import TracingConfig
+
+_HEADER = "traceparent"
+_propagator = TraceContextTextMapPropagator()
+
+
+def make_tracer(config: TracingConfig | None, service: str) -> Tracer:
+    """Spans leave in batches, from a thread of their own. If the collector is away, they are dropped."""
+    if not config:
+        return NoOpTracer()
+    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider, export, sampling
+
+    provider = TracerProvider(
+        sampling.ParentBasedTraceIdRatio(config.sample), Resource.create({"service.name": f"baton-{service}"})
+    )
+    exporter = OTLPSpanExporter(config.endpoint)
+    provider.add_span_processor(export.BatchSpanProcessor(exporter, schedule_delay_millis=500))
+    return provider.get_tracer("baton")
+
+
+def context_of(traceparent: str) -> Context:
+    return _propagator.extract({_HEADER: traceparent})
+
+
+def traceparent_of(span: Span) -> str:
+    headers: dict[str, str] = {}
+    _propagator.inject(headers, set_span_in_context(span))
+    return headers.get(_HEADER, "")
