@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from failover import drain, kill
-from measures import Figures, Trace, full_batch_step_ms, latency_figures, load_figures
+from measures import Figures, Trace, full_batch_step_ms, latency_figures, load_figures, spread
 from report import Result
 from reuse import conversation, shared
 from sending import counting, require_complete, send
@@ -53,6 +53,19 @@ async def steps(system: System, workloads: Workloads, result: Result) -> None:
         result.figures[f"batch {batch}: decode step, ms"] = full_batch_step_ms(traces)
 
 
+async def checkpoints(system: System, workloads: Workloads, result: Result) -> None:
+    """Answers that end before their first checkpoint, in turn with equally long ones that pass it."""
+    steps_ms: dict[bool, list[float]] = {False: [], True: []}
+    for _ in range(workloads.profile.repeats):
+        for passing, taken in steps_ms.items():
+            traces: list[Trace] = []
+            await send(system, workloads.around_a_checkpoint(passing), traces)
+            require_complete(traces)
+            taken += filter(None, [full_batch_step_ms(traces)])
+    for passing, name in ((False, "without"), (True, "with")):
+        result.figures[f"decode step {name} a checkpoint, ms"] = spread(steps_ms[passing])
+
+
 async def overload(system: System, workloads: Workloads, result: Result) -> None:
     await _load(system, workloads.overload(), result)
 
@@ -64,6 +77,7 @@ async def mixed(system: System, workloads: Workloads, result: Result) -> None:
 SCENARIOS: dict[str, Scenario] = {
     "latency": latency,
     "steps": steps,
+    "checkpoints": checkpoints,
     "overload": overload,
     "mixed": mixed,
     "shared": shared,

@@ -16,7 +16,7 @@ from system_baton import Baton
 from system_stock import Server, Stock, engine_arguments
 from workloads import Workloads
 
-SYSTEMS = ("baton", "baton-no-checkpoints", "stock", "stock-tuned")
+SYSTEMS = ("baton", "stock", "stock-tuned")
 
 _CHECK_LINES = 40
 
@@ -60,15 +60,15 @@ class Run:
         self._report.flush([log for system in systems for log in system.logs()])
 
     def _system(self, name: str) -> System:
-        if name.startswith("baton"):
-            return Baton(self._rig, self._plan.baton_engine, name)
+        if name == "baton":
+            return Baton(self._rig, self._plan.baton_engine)
         return Stock(name, self._rig, self._stock_prefill, tuned=name == "stock-tuned")
 
     async def _stage(self, systems: Sequence[System], scenarios: Sequence[str]) -> None:
         started = await asyncio.gather(*map(self._bring_up, systems))
         ready = [system for system, is_up in zip(systems, started, strict=True) if is_up]
         for system in ready:
-            if isinstance(system, Baton) and system.name == "baton" and self._plan.check:
+            if isinstance(system, Baton) and self._plan.check:
                 await self._check(system, self._plan.check)
         # Scenario by scenario, so that a run which meets its deadline leaves whole comparisons.
         for index, entry in enumerate(scenarios):

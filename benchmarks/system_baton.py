@@ -46,13 +46,11 @@ def cluster_config(profile: Profile, model: str, extra_engine: Mapping[str, Any]
 
 
 class Baton(System):
-    def __init__(self, rig: Rig, extra_engine: Mapping[str, Any], name: str = "baton") -> None:
-        super().__init__(name, rig)
+    def __init__(self, rig: Rig, extra_engine: Mapping[str, Any]) -> None:
+        super().__init__("baton", rig)
         self.grpc_address = self.http_address = ""
         self._config = cluster_config(rig.profile, rig.model, extra_engine)
-        if name == "baton-no-checkpoints":
-            self._config["decode"]["checkpoint_tokens"] = 0
-        self._log = rig.scratch / f"{name}-up.log"
+        self._log = rig.scratch / "baton-up.log"
         self._process: Process | None = None
         self._client: AsyncClient | None = None
 

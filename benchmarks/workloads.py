@@ -4,11 +4,11 @@ import math
 import random
 from dataclasses import dataclass
 
-from profiles import Profile
+from profiles import BLOCK_TOKENS, Profile
 
 _FIRST_PLAIN_TOKEN = 16
 _MAX_TOKENS_MARGIN = 8
-_BATCH_PROMPT = 125
+_BATCH_PROMPT, _SHORTEST_PROMPT = 125, 8
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,12 @@ class Workloads:
     def batch(self, count: int) -> list[Request]:
         """Short prompts whose answers are long enough to overlap."""
         return [self.request(_BATCH_PROMPT, 2 * self.profile.warm_batch[1]) for _ in range(count)]
+
+    def around_a_checkpoint(self, passing: bool) -> list[Request]:
+        """A full batch of short prompts, whose answers end just before the first block does, or after it."""
+        prompt_tokens = _BATCH_PROMPT if passing else _SHORTEST_PROMPT
+        output_tokens = BLOCK_TOKENS - 2 * _SHORTEST_PROMPT
+        return [self.request(prompt_tokens, output_tokens) for _ in range(max(self.profile.batches))]
 
     def batch_sweep(self) -> list[Request]:
         """Short prompts that decode together and end one by one, so that the batch passes every size."""

@@ -27,8 +27,9 @@ def prepare_query_and_store_key(
 ) -> Tensor:
     """Write the rotated keys to the sliding window. Return the queries, normalized and rotated."""
     stored = slots.numpy() >= 0
-    keys = rotate(key, positions, cos_sin).numpy()[stored]
-    AttentionPages(cache, rows_per_page).write(slots.numpy()[stored], torch.from_numpy(keys))
+    if stored.any():  # An idle data-parallel rank's pass stores nothing.
+        keys = rotate(key, positions, cos_sin).numpy()[stored]
+        AttentionPages(cache, rows_per_page).write(slots.numpy()[stored], torch.from_numpy(keys))
     factor = inverse_rms(query.float(), eps).float()
     return rotate(query, positions, cos_sin).mul_(factor).to(query.dtype)
 

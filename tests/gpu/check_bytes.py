@@ -54,6 +54,10 @@ async def main():
         compared = compare_bytes([record for record in records if record["block"] in offered])
         print("restores:", dict(compared))
         assert compared["restored"] and not compared["different"]
+        metrics = cluster.metrics()
+        print(
+            {name: metrics[name] for name in ("recomputed_tokens", "draft_tokens", "accepted_draft_tokens")}
+        )
 
 
 if __name__ == "__main__":
