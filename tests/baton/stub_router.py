@@ -9,7 +9,7 @@ from baton.client import MAX_MESSAGE_BYTES, RETRY_TRAILER
 from baton.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 
 
-class StubRouter(inference_pb2_grpc.InferenceServiceServicer):
+class StubRouter(inference_pb2_grpc.InferenceServiceServicer, admin_pb2_grpc.AdminServiceServicer):
     """Echoes token ids, and answers other prompts with "Hello". Some texts make it misbehave."""
 
     def __init__(self):

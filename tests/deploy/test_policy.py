@@ -249,3 +249,54 @@ def test_a_file_that_differs_is_refused_by_field_and_no_secret_is_kept():
     assert "sesame" not in roster.model_dump_json()
     with pytest.raises(DeployError, match=r"differs in decode\.engine\.seed, redis\.url\n"):
         roster.adopt(Config(decode={"engine": {"seed": 1}}, redis={"url": "redis://:barley@127.0.0.1"}))
+
+
+def grouped(nodes=3, **more):
+    decode = {"engine": {"data_parallel_size": 4}}
+    return World(*(node(name, gpus=2) for name in "abcdefg"[:nodes]), decode=decode, **more)
+
+
+def test_a_group_fails_and_restarts_as_one():
+    world = grouped()
+    world.lose("decode-2")
+    assert list(world.states().values()) == ["dead"] * 4 + ["starting"] * 4
+    world.hear("decode-4", "starting", rendezvous="a.test:1")
+    new = world.roster.living("decode")
+    assert [(m.group, m.rank, m.node) for m in new] == [("decode-4", *place) for place in enumerate("aabb")]
+    assert {world.policy.brief(member).rendezvous for member in new} == {"a.test:1"}
+    world.start_all()
+    assert world.states() == {member.id: "ready" for member in new}
+
+
+def test_a_group_drains_as_one_once_all_of_its_replacement_is_ready():
+    world = grouped(nodes=5)
+    assert world.policy.membership.max_replicas["decode"] == 2
+    world.order(drain="decode-3")
+    for name in ("decode-4", "decode-5", "decode-6"):
+        world.hear(name)
+    assert "draining" not in world.states().values()
+    world.hear("decode-7")
+    assert list(world.states().values()) == ["draining"] * 4 + ["ready"] * 4
+    world.lose("decode-1")  # The others end by themselves.
+    assert list(world.states().values()) == ["draining"] * 3 + ["ready"] * 4
+
+
+def test_scaling_adds_and_removes_whole_groups():
+    world = grouped(nodes=5)
+    world.order(replicas={"decode": 2})
+    world.start_all()
+    world.order(replicas={"decode": 1}, running={"decode-1": 1, "decode-6": 2, "decode-7": 2})
+    assert list(world.states().values()) == ["draining"] * 4 + ["ready"] * 4
+
+
+def test_routers_keep_to_their_labels():
+    doors = [replace(node(name), labels={"pool": "router"}) for name in "bc"]
+    router = {"replicas": 2, "host": "0.0.0.0", "node_labels": {"pool": "router"}}
+    world = World(node("a"), *doors, router=router, access=OPEN)
+    assert [member.node for member in world.roster.living("router")] == ["b", "c"]
+    world.nodes = world.nodes[:1]
+    world.lose("router-0", "router-1")
+    assert not world.roster.living("router")
+    world.nodes.append(doors[1])
+    world.wait(0)
+    assert [member.node for member in world.roster.living("router")] == ["c", "c"]

@@ -305,3 +305,14 @@ def test_a_supervisor_killed_before_it_serves_leaves_nothing(tmp_path):
 def test_an_unreachable_redis_is_named_at_the_start(tmp_path):
     message = refusal(tmp_path, settings(tmp_path, redis={"url": RedisServer(PASSWORD).url}))
     assert message.startswith("redis.url: cannot use Redis") and PASSWORD not in message
+
+
+def test_a_start_that_hangs_names_the_rank_the_phase_and_its_setting(tmp_path):
+    (tmp_path / "decode-1.hangs").touch()
+    decode = {"engine": {"data_parallel_size": 2}, "env": {"FLAVOUR": 7}}
+    config = {"model": str(tmp_path), "decode": decode, "kernel_cache": "kernels", "health": {"load_s": 3}}
+    message = refusal(tmp_path, config)
+    assert message.startswith("decode-1 (rank 1 of its group) failed to start: it was still loading weights")
+    assert "after 3 s (health.load_s)" in message
+    first, second = ((tmp_path / f"decode-{rank}.place").read_text().split() for rank in range(2))
+    assert first == ["0", second[1], "7", str(tmp_path / "kernels" / "triton")] and second[0] == "1"

@@ -1,3 +1,4 @@
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -54,3 +55,12 @@ def test_a_changed_recipe_gets_a_new_folder(builds, tmp_path, monkeypatch):
     recipe.write_text("HIDDEN = 256")
     monkeypatch.setattr(models, "_RECIPE", recipe)
     assert resolve_model("tiny-v4") != before
+
+
+@pytest.mark.parametrize(
+    ("layers", "ratios"), [(1, [4]), (2, [4, 128]), (3, [0, 4, 128]), (4, [0, 0, 4, 128])]
+)
+def test_a_cut_model_keeps_each_kind_of_cache_and_the_draft_layer(layers, ratios):
+    flash = json.loads((Path(__file__).parents[2] / "benchmarks" / "deepseek-v4-flash.json").read_text())
+    settings = models.cut(flash, layers)
+    assert settings["compress_ratios"] == [*ratios, 0] and settings["num_hash_layers"] == layers - 1
