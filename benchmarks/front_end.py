@@ -121,9 +121,9 @@ async def measure(
         await asyncio.sleep(1)
     if options.pause:
         stub_model.write_script(model, script, LOADS[1])
-        huge = texts.prompt(HUGE_PROMPT_TOKENS)
-        async with streaming(client, endless, 1) as tally:
-            await first_tokens_ms(client, huge, 1, LOADS[1])
+        huge = client.encode(texts.prompt(HUGE_PROMPT_TOKENS), 2)
+        async with streaming(client, endless, 1) as tally, aclosing(client.stream(huge)) as pieces:
+            await anext(pieces)
             await asyncio.sleep(0.1)
         report(f"longest gap beside a prompt of {HUGE_PROMPT_TOKENS}", f"{tally.longest_gap_s * 1000:.0f} ms")
 

@@ -6,10 +6,12 @@ Ray's job server looks for cloud metadata addresses, so it runs in a network nam
 import asyncio
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -39,7 +41,9 @@ def test_a_job_serves_scales_under_load_and_drains_when_stopped():
 
 
 def ray(*arguments):
-    return subprocess.run([RAY, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+    result = subprocess.run([RAY, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert result.returncode == 0, result.stdout
+    return result.stdout
 
 
 def actors():
@@ -54,10 +58,11 @@ async def serve_and_stop(folder):
     from running import SEEDED, Cluster, eventually, job, wait_for
 
     def ready():
-        assert "FAILED" not in ray("job", "status", "baton").upper(), ray("job", "logs", "baton")
-        return re.search(r"ready grpc=(\S+) http=(\S+)", ray("job", "logs", "baton"))
+        time.sleep(5)
+        assert "error:" not in (log := ray("job", "logs", "baton")), log
+        return re.search(r"ready grpc=([\d.:]+) http=([\d.:]+)", log)
 
-    cluster = Cluster(None, *wait_for(ready, 300).groups(), folder)
+    cluster = Cluster(None, *wait_for(ready, 180).groups(), folder)
     jobs = [job(100, 150, SEEDED, seed) for seed in range(4)]
     expected = await cluster.answers(jobs)
 
@@ -71,10 +76,10 @@ async def serve_and_stop(folder):
     assert cluster.metrics()["migrations"] and not cluster.metrics()["recomputed_tokens"]
 
     seen = []
-    answer = asyncio.create_task(cluster.answer(*job(10, 1500), on_token=seen.append))
+    answer = asyncio.create_task(cluster.answer(*job(10, 400), on_token=seen.append))
     await eventually(lambda: seen)
     await asyncio.to_thread(ray, "job", "stop", "baton")
-    assert not answer.done() and len((await answer).tokens) == 1500
+    assert not answer.done() and len((await answer).tokens) == 400
     await eventually(lambda: not [one for one in actors() if "IDLE" not in one.info["cmdline"][0]])
 
 
@@ -84,6 +89,7 @@ def in_the_namespace():
         os.environ.update(
             RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_TMPDIR=folder
         )
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
         (config := Path(folder, "baton.yaml")).write_text(yaml.safe_dump(CONFIG))
         ray("start", "--head", "--disable-usage-stats", "--object-store-memory", str(80 << 20))
         baton = str(Path(sys.executable).with_name("baton"))

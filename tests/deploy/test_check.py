@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from deploy.cli import app
 from deploy.simulator.costs import V4_FLASH
 from deploy.sizing import GIB, Sizing
 from engine.defaults import engine_arguments
+from engine.models import resolve_model
 
 ROOT = Path(__file__).parents[2]
 FLASH = json.loads((ROOT / "benchmarks" / "deepseek-v4-flash.json").read_text())
@@ -129,7 +131,10 @@ def test_the_command_imports_no_engine_and_fails_on_a_problem(models, tmp_path):
 
 
 @pytest.mark.slow
-def test_vllm_accepts_every_gpu_layout(models, tmp_path):
+def test_vllm_accepts_every_gpu_layout(models):
+    for folder in models.values():
+        for file in Path(resolve_model("tiny-v4")).glob("tokenizer*"):
+            shutil.copy(file, folder)
     group = {"data_parallel_size": 8}
     configs = [local(path, models) for path in SHIPPED] + [
         Config(model=models["flash"], **settings)

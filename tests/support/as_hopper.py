@@ -2,37 +2,46 @@
 
 import os
 import sys
-
-os.environ.pop("BATON_PLATFORM", None)
-os.environ["HF_HUB_OFFLINE"] = "1"
-
-import vllm.platforms
-from vllm.platforms.cuda import NonNvmlCudaPlatform
-from vllm.platforms.interface import DeviceCapability
+from types import ModuleType
 
 
-def answer(name, value):
-    setattr(NonNvmlCudaPlatform, name, classmethod(lambda *_, **__: value))
+def pretend():
+    os.environ.pop("BATON_PLATFORM", None)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    for name in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C"):  # They need a driver.
+        sys.modules[f"vllm.{name}"] = ModuleType(name)
+    import torch
+    import vllm.platforms
+    from vllm.platforms.cuda import NonNvmlCudaPlatform
+    from vllm.platforms.interface import DeviceCapability
+
+    answers = {
+        "get_device_capability": DeviceCapability(9, 0),
+        "get_device_name": "NVIDIA H200",
+        "get_device_total_memory": 143_771 << 20,
+        "device_count": 8,
+    }
+    for name, value in answers.items():
+        setattr(NonNvmlCudaPlatform, name, classmethod(lambda *_, value=value, **__: value))
+    for name in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
+        setattr(torch.ops._C, name, lambda _: True)
+    vllm.platforms.current_platform = NonNvmlCudaPlatform()
 
 
-answer("get_device_capability", DeviceCapability(9, 0))
-answer("get_device_name", "NVIDIA H200")
-answer("get_device_total_memory", 143_771 << 20)
-answer("device_count", 8)
-vllm.platforms.current_platform = NonNvmlCudaPlatform()
+def validate(line):
+    from baton.config import Config
+    from engine.arguments import worker_config
 
-from baton.config import Config  # noqa: E402
-from engine.arguments import worker_config  # noqa: E402
-
-for line in sys.stdin:
     config = Config.model_validate_json(line)
     for role, pool in config.pools.items():
         last = {"data_parallel_rank": pool.group_size - 1, "data_parallel_address": "127.0.0.1"}
         resolved = worker_config(config, role, **(last if pool.group_size > 1 else {}))
-        assert resolved.parallel_config.world_size_across_dp == pool.ranks * pool.group_size
-        print(
-            "accepted",
-            role,
-            resolved.parallel_config.all2all_backend,
-            resolved.compilation_config.cudagraph_mode,
-        )
+        parallel, graphs = resolved.parallel_config, resolved.compilation_config.cudagraph_mode
+        assert parallel.world_size_across_dp == pool.ranks * pool.group_size
+        print("accepted", role, parallel.all2all_backend, graphs)
+
+
+if __name__ == "__main__":
+    pretend()
+    for line in sys.stdin:
+        validate(line)
