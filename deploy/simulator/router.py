@@ -163,7 +163,8 @@ class Router:
     def _on_loss(self, worker: Worker) -> None:
         connection, poison = self.links.pop(worker), worker.poison
         self._blame.roles(len({other.role for other in self.links}))
-        if poison and (killer := self._dispatcher.placed.get(poison.ticket)):
+        killer = self._dispatcher.placed.get(poison.ticket) if poison else None
+        if killer and killer.stage is not Stage.ADOPTING:  # Or else an earlier call had placed it there.
             self._blame.killed_a_worker(killer)
         for stream in self._dispatcher.placed.values():
             if worker.name in (stream.prefiller, stream.decoder):

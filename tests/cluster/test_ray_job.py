@@ -47,11 +47,8 @@ def ray(*arguments):
 
 
 def actors():
-    return [
-        process
-        for process in psutil.process_iter(["cmdline"])
-        if "ray::" in " ".join(process.info["cmdline"] or ())
-    ]
+    titles = (" ".join(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"]))
+    return [title for title in titles if title.startswith(("ray::Server", "ray::_Teardown", "ray::Job"))]
 
 
 async def serve_and_stop(folder):
@@ -78,9 +75,10 @@ async def serve_and_stop(folder):
     seen = []
     answer = asyncio.create_task(cluster.answer(*job(10, 400), on_token=seen.append))
     await eventually(lambda: seen)
+    assert len(actors()) >= 4
     await asyncio.to_thread(ray, "job", "stop", "baton")
     assert not answer.done() and len((await answer).tokens) == 400
-    await eventually(lambda: not [one for one in actors() if "IDLE" not in one.info["cmdline"][0]])
+    await eventually(lambda: not actors())
 
 
 def in_the_namespace():
