@@ -5,6 +5,7 @@ beside the step loop, start at once and need no CUDA event. Hence the ranks' hoo
 For a connector in the role `kv_both`, vLLM ends a step only after the draft layer has written too.
 """
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,7 +62,8 @@ class BatonConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     # In each rank's process.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self.rows, self.layout = _as_rows(kv_caches, self._kv_cache_config)
+        layers = self._vllm_config.compilation_config.static_forward_context
+        self.rows, self.layout = _as_rows(kv_caches, self._kv_cache_config, layers)
 
     def get_handshake_metadata(self) -> RankHandle:
         rank = LocalRank(_memory(self.rows), self.layout)
@@ -112,7 +114,9 @@ class BatonConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return False, None
 
 
-def _as_rows(caches: dict[str, torch.Tensor], config: KVCacheConfig) -> tuple[torch.Tensor, Layout]:
+def _as_rows(
+    caches: dict[str, torch.Tensor], config: KVCacheConfig, layers: dict[str, Any]
+) -> tuple[torch.Tensor, Layout]:
     """The pool as [block, byte]. Each group's pages are one range at the start of a row."""
     first = next(iter(caches.values()))
     pool = torch.empty(0, dtype=torch.uint8, device=first.device).set_(first.untyped_storage())
@@ -123,11 +127,19 @@ def _as_rows(caches: dict[str, torch.Tensor], config: KVCacheConfig) -> tuple[to
         width = max(offsets[name] + spec.page_size_bytes for name, spec in group.kv_cache_specs.items())
         if min(offsets.values()) < 0 or width > row_bytes:
             raise ValueError(f"cache layout {config.kv_cache_layout} does not keep a block's layers together")
-        groups.append(Group(group.block_size, group.sliding_window_reach, width))
+        stride = math.gcd(*(_stride_tokens(layers.get(name)) for name in group.kv_cache_specs))
+        groups.append(Group(group.block_size, group.sliding_window_reach, width, stride))
     if [group.reach_tokens for group in groups].count(0) != 1:
         raise ValueError("Baton needs a model with exactly one cache group that keeps every token")
     rows = pool[: config.num_blocks * row_bytes].view(config.num_blocks, row_bytes)
     return rows, Layout(row_bytes, tuple(groups))
+
+
+def _stride_tokens(layer: Any) -> int:
+    """V4's compressors read their state once in each group of tokens. Groups of four overlap."""
+    if type(layer).__module__ != "vllm.models.deepseek_v4.compressor":
+        return 1
+    return {8: 4, 128: 128}[layer.sliding_window]
 
 
 def _memory(rows: torch.Tensor) -> PoolMemory:

@@ -55,7 +55,7 @@ class Pool:
         held = len(managers[layout.body_group].req_to_blocks.get(request_id, ()))
         shared = [] if held else self._find(names)
         groups = range(len(managers)) if windows else [layout.body_group]
-        wanted = sum(len(layout.groups[group].live(position)) for group in groups) - held
+        wanted = sum(len(layout.groups[group].held(position)) for group in groups) - held
         if wanted - sum(block.ref_cnt > 0 for block in shared) > self._blocks.get_num_free_blocks():
             return None
         # Take hold of all shared blocks first, or a fresh block could be one of them.
@@ -116,7 +116,7 @@ class Pool:
         lives = [group.live(position) for group in self._layout.groups]
         if any(len(table) < live.stop for table, live in zip(tables, lives, strict=True)):
             return None
-        if any(table[live.start].is_null for table, live in zip(tables, lives, strict=True)):
+        if any(live and table[live.start].is_null for table, live in zip(tables, lives, strict=True)):
             raise MoveError("the request had passed the boundary")
         return [self.rows(request_id, number, live) for number, live in enumerate(lives)]
 

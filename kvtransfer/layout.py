@@ -31,10 +31,19 @@ class Group:
     reach_tokens: int
     # The leading part of a row that holds its pages.
     width_bytes: int
+    # Only the last of every so many tokens reads it. A compressor's state waits for a whole group.
+    stride_tokens: int = 1
 
     def live(self, position: int) -> range:
-        """Indexes of the blocks that the token at `position` reads."""
-        first = max(0, position - self.reach_tokens) if self.reach_tokens else 0
+        """Indexes of the blocks that a token at `position` or later will read. A snapshot has only these."""
+        return self._within_reach(position + -(position + 1) % self.stride_tokens, position)
+
+    def held(self, position: int) -> range:
+        """Those that vLLM keeps, which knows of no stride."""
+        return self._within_reach(position, position)
+
+    def _within_reach(self, reader: int, position: int) -> range:
+        first = max(0, reader - self.reach_tokens) if self.reach_tokens else 0
         return range(first // self.block_tokens, blocks_for(position, self.block_tokens))
 
 

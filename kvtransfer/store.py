@@ -164,7 +164,10 @@ class Store(StoreServiceServicer):
     def _make_reader(self, request: FetchRequest) -> tuple[LocalRank, Peers]:
         size = request.row_bytes
         layout = Layout(
-            size, tuple(Group(g.block_tokens, g.reach_tokens, g.width_bytes) for g in request.groups)
+            size,
+            tuple(
+                Group(g.block_tokens, g.reach_tokens, g.width_bytes, g.stride_tokens) for g in request.groups
+            ),
         )
         rows = self._arena[: self._arena.nbytes // size * size].reshape(-1, size)
         rank = LocalRank(HostMemory(rows), layout, self._agent)

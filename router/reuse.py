@@ -1,6 +1,6 @@
 """Where a prompt starts, whom it waits for, and where it leaves prefixes. No I/O, no clock.
 
-A prefix needs a tail, which is as large as thousands of tokens of body. So one is kept only at the end
+A prefix needs a tail, which is as large as over a thousand tokens of body. So one is kept only at the end
 of a prompt, at the end of an answer, and where a prompt leaves an earlier one.
 """
 

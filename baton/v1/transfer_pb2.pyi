@@ -323,19 +323,22 @@ class CacheGroup(_message.Message):
     BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
     REACH_TOKENS_FIELD_NUMBER: _builtins.int
     WIDTH_BYTES_FIELD_NUMBER: _builtins.int
+    STRIDE_TOKENS_FIELD_NUMBER: _builtins.int
     block_tokens: _builtins.int
     reach_tokens: _builtins.int
     width_bytes: _builtins.int
+    stride_tokens: _builtins.int
     def __init__(
         self,
         *,
         block_tokens: _builtins.int = ...,
         reach_tokens: _builtins.int = ...,
         width_bytes: _builtins.int = ...,
+        stride_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "reach_tokens", b"reach_tokens", "width_bytes", b"width_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "reach_tokens", b"reach_tokens", "stride_tokens", b"stride_tokens", "width_bytes", b"width_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

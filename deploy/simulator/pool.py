@@ -40,7 +40,7 @@ class Resident:
 def _block_counter(layout: Layout) -> Callable[[int, int], int]:
     @lru_cache(maxsize=1 << 18)
     def count(settled: int, scheduled: int) -> int:
-        return sum(group.live(scheduled).stop - group.live(settled).start for group in layout.groups)
+        return sum(group.held(scheduled).stop - group.held(settled).start for group in layout.groups)
 
     return count
 

@@ -56,7 +56,8 @@ async def serve_and_stop(folder):
 
     def ready():
         time.sleep(5)
-        assert "error:" not in (log := ray("job", "logs", "baton")), log
+        log = ray("job", "logs", "baton")
+        assert "error:" not in log, log
         return re.search(r"ready grpc=([\d.:]+) http=([\d.:]+)", log)
 
     cluster = Cluster(None, *wait_for(ready, 180).groups(), folder)

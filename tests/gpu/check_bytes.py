@@ -8,7 +8,7 @@ import os
 import random
 
 from running import Cluster, eventually
-from tapping import compare_bytes
+from tapping import TapControl, compare_bytes
 
 from baton import AsyncClient
 
@@ -61,4 +61,5 @@ async def main():
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    with TapControl(os.environ["BATON_TAP"]).switch("poison"):
+        asyncio.run(main())

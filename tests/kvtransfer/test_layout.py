@@ -20,10 +20,17 @@ def test_a_window_reaches_back_127_tokens():
     ]
 
 
+@given(st.sampled_from([Group(4, 7, 1, 4), Group(8, 127, 1, 128)]), st.integers(1, 600))
+def test_a_compressors_live_blocks_are_those_that_it_will_still_read(group, position):
+    readers = [token for token in range(position, position + 128) if not (token + 1) % group.stride_tokens]
+    read = {token for reader in readers for token in range(max(reader - group.reach_tokens, 0), position)}
+    assert set(group.live(position)) == {token // group.block_tokens for token in read}
+
+
 @given(st.integers(1, 3))
 def test_the_footprint_is_the_most_that_each_group_ever_holds(unsettled):
     def held(group, position):
-        return group.live(position + unsettled).stop - group.live(position).start
+        return group.held(position + unsettled).stop - group.held(position).start
 
     most = sum(max(held(group, position) for position in range(1, 600)) for group in V4.windows)
     assert V4.footprint(unsettled).blocks(257) == 2 + most

@@ -5,6 +5,7 @@ files in the folder that BATON_TAP names:
 
     record   while it exists, log a SHA-256 of each block that is offered or has landed
     hold     while it exists, copies into a pool do not end
+    poison   while it exists, a GPU's blocks are filled with NaN before a move, as the CPU's always are
     damage   {"where": "transit" | "retraction" | "boundary" | "unnoticed", "group": N}: spoil a block, once
     hang-PID while it exists, that engine's steps do not end, though its port answers
     nan-PID  while it exists, that engine's pool is filled with NaN before each step
@@ -136,6 +137,16 @@ def step(original, self):
 def poison(original, self, *arguments):
     """Fill fresh blocks with NaN, so that what they held before cannot stand in for a missing copy."""
     rows = original(self, *arguments)
-    if connector and not connector.rows.is_cuda:
-        connector.rows.numpy()[list(self._missing.values())] = 0xFF
+    if (
+        rows is not None
+        and hasattr(connector, "rows")
+        and (not connector.rows.is_cuda or (FOLDER / "poison").exists())
+    ):
+        (position, tail), fresh = arguments, list(self._missing.values())
+        for number, group in enumerate(connector.layout.groups if tail else ()):
+            unread = range(group.held(position).start, group.live(position).start)
+            fresh += self._engine.pool.rows(self._request.request_id, number, unread)
+        with torch.inference_mode():
+            connector.rows[fresh] = 0xFF
+            connector.rows[0, 0].item()  # Wait for the GPU.
     return rows
