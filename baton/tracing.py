@@ -1,7 +1,10 @@
 """OpenTelemetry spans. A W3C `traceparent` carries a trace from a client to a router, and on to workers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from opentelemetry.context import Context
-from opentelemetry.trace import NoOpTracer, Span, Tracer, set_span_in_context
+from opentelemetry.trace import NoOpTracer, Span, StatusCode, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from baton.config import TracingConfig
@@ -24,6 +27,20 @@ def make_tracer(config: TracingConfig | None, service: str) -> Tracer:
     exporter = OTLPSpanExporter(config.endpoint)
     provider.add_span_processor(export.BatchSpanProcessor(exporter, schedule_delay_millis=500))
     return provider.get_tracer("baton")
+
+
+@contextmanager
+def span(tracer: Tracer, name: str, parent: Context | None = None, **attributes: str) -> Iterator[None]:
+    """An error is noted by its type alone, since its message may quote a request."""
+    facts = {f"baton.{key}": value for key, value in attributes.items()}
+    with tracer.start_as_current_span(
+        name, parent, attributes=facts, record_exception=False, set_status_on_exception=False
+    ) as current:
+        try:
+            yield
+        except Exception as error:
+            current.set_status(StatusCode.ERROR, type(error).__name__)
+            raise
 
 
 def context_of(traceparent: str) -> Context:

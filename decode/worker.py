@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
+from baton import tracing
 from baton.config import Config
 from baton.startup import Rendezvous
 from baton.v1 import worker_pb2 as pb
@@ -125,7 +126,7 @@ class DecodeWorker(Worker):
             self._decide()
             snapshot, known_tokens = predecessor or job.ticket, resident.request.num_tokens
             kind = "restore" if job.has_stepped else "migration" if predecessor else "hand-off"
-            with self.tracer.start_as_current_span(kind), self._measured(job) as ranks:
+            with tracing.span(self.tracer, kind), self._measured(job) as ranks:
                 async with self.peers.read(address, snapshot, known_tokens) as source:
                     await move(source, destination, ranks)
 
@@ -146,7 +147,7 @@ class DecodeWorker(Worker):
         if not (store := self.store):
             raise StoreFullError("there is no store")
         destination = await stored.enter_async_context(self.peers.write(store, job.ticket))
-        with self.tracer.start_as_current_span("retraction"):
+        with tracing.span(self.tracer, "retraction"):
             await move(PoolSource(resident, self.ranks), destination, self.ranks)
         return store
 

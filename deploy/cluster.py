@@ -21,7 +21,7 @@ def connect(address: str, namespace: str) -> None:
             "Submit it with `ray job submit -- baton up`, or unset RAY_ADDRESS for a private cluster."
         )
     # Ray would report each member's end, a drained one's too, as a crash and perhaps for lack of memory.
-    ray._private.worker.listen_error_messages = lambda *_: None  # type: ignore[assignment]
+    ray._private.worker.listen_error_messages = lambda *_: None
     # Ray puts the driver's directory first on the actors' import path, where an `engine.py` or a
     # `router/` of the user's would hide ours.
     with chdir(Path(sys.executable).parent):

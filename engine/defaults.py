@@ -63,7 +63,7 @@ def unknown_arguments(role: Role, keys: Iterable[str]) -> Iterator[str]:
 @functools.cache
 def _known_arguments() -> list[str]:
     """From vLLM's source, which takes a hundredth of the time of importing it."""
-    module = ast.parse(distribution("vllm").locate_file("vllm/engine/arg_utils.py").read_text())
+    module = ast.parse(distribution("vllm").locate_file("vllm/engine/arg_utils.py").read_bytes())
     (fields,) = (
         one.body for one in module.body if isinstance(one, ast.ClassDef) and one.name == "EngineArgs"
     )

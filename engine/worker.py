@@ -196,9 +196,8 @@ class Worker(WorkerServiceServicer, ABC):
             job.task.add_done_callback(partial(self._ended, job))
 
     async def _run(self, job: Job, session_index: int) -> None:
-        facts = {"baton.worker": self.info.id, "baton.ticket": job.ticket}
         parent = tracing.context_of(job.start.traceparent)
-        with self.tracer.start_as_current_span(self.info.role, parent, attributes=facts):
+        with tracing.span(self.tracer, self.info.role, parent, worker=self.info.id, ticket=job.ticket):
             resident = job.resident = await asyncio.to_thread(self._make_resident, job, session_index)
             try:
                 await self.serve(job, resident)
