@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,9 @@ class Profile:
         int, int, int
     ]  # tokens of the first prompt, of each answer and of each later question
     warm_batch: tuple[int, int]  # requests, and enough output tokens for them to decode together
+    rates: tuple[float, ...]  # requests a second at which a trace is replayed
+    trace_requests: int
+    traces: Sequence[Path] = ()
     retention_interval: int = 256
     decoders: int = 1  # Baton's
 
@@ -92,6 +95,8 @@ CPU = Profile(
     limits_s=(20, 10),
     conversation=(300, 230, 20),
     warm_batch=(3, 20),
+    rates=(0.5, 2),
+    trace_requests=4,
 )
 
 GPU = Profile(
@@ -126,7 +131,7 @@ GPU = Profile(
     latency_prompts=(1_000, 8_000, 32_000),
     latency_output=24,
     repeats=5,
-    batches=(16, 64),
+    batches=(1, 16, 64),
     overload=(60, 8_000, 2_000),
     mixed=(2_000, 250, 2_000),
     failover=(16, 32_000),
@@ -135,6 +140,8 @@ GPU = Profile(
     limits_s=(5, 1),
     conversation=(32_000, 1_000, 200),
     warm_batch=(36, 100),
+    rates=(0.5, 1, 2, 4, 8),
+    trace_requests=40,
 )
 
 PROFILES = {profile.name: profile for profile in (CPU, GPU)}

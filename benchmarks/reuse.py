@@ -1,12 +1,13 @@
 """Scenarios whose prompts have been seen before, in part."""
 
 import asyncio
-import time
+from functools import partial
 
-from measures import Figures, Trace, percentile, spread
+from ladder import climb
+from measures import Figures, Trace, spread
 from report import Result
-from sending import counting, require_complete, send
-from system import CACHED, MB_MOVED, System
+from sending import counting, per_request, require_complete, send
+from system import CACHED, System
 from workloads import Workloads
 
 _RAMP_S = 10
@@ -25,25 +26,14 @@ async def shared(system: System, workloads: Workloads, result: Result) -> None:
         for _ in range(rounds):
             await send(system, [workloads.after(prefix, prompt_tokens - shared_tokens, tokens)], traces)
 
+    async def crowd(clients: int, traces: list[Trace]) -> None:
+        delays_s = [_RAMP_S * number / clients for number in range(clients)]
+        await asyncio.gather(*(client(delay_s, _ROUNDS, output_tokens, traces) for delay_s in delays_s))
+
     await client(0, 3, 2, [])  # Both systems learn where the prompts part.
-    result.figures["requests/s within the limits"] = 0
-    for clients in profile.clients:
-        traces: list[Trace] = []
-        costs: Figures = {}
-        async with counting(system, traces, costs, result):
-            began_s = time.perf_counter()
-            delays_s = [_RAMP_S * number / clients for number in range(clients)]
-            await asyncio.gather(*(client(delay_s, _ROUNDS, output_tokens, traces) for delay_s in delays_s))
-            rate = len(traces) / (time.perf_counter() - began_s)
-        require_complete(traces)
-        wait_s = percentile([trace.tokens_s[1] - trace.sent_s for trace in traces], 90) or 0
-        gap_s = max(gap_s for trace in traces for gap_s in trace.gaps_s[1:])
-        figures: Figures = {"requests/s": rate, "second token p90, s": wait_s, "worst gap after it, s": gap_s}
-        figures |= _each(costs, len(traces))
-        result.figures |= {f"{clients} clients: {name}": value for name, value in figures.items()}
-        if wait_s > profile.limits_s[0] or gap_s > profile.limits_s[1]:
-            return
-        result.figures["requests/s within the limits"] = rate
+    await climb(
+        system, {f"{clients} clients": partial(crowd, clients) for clients in profile.clients}, result
+    )
 
 
 async def conversation(system: System, workloads: Workloads, result: Result) -> None:
@@ -64,9 +54,5 @@ async def conversation(system: System, workloads: Workloads, result: Result) -> 
     if (cached := costs.pop(CACHED, None)) is not None:
         prompts = sum(len(trace.request.prompt) for trace in traces[1:])
         figures["tokens prefilled"] = (prompts - cached) / len(later_ms)
-    figures |= _each(costs, len(later_ms))
+    figures |= per_request(costs, len(later_ms))
     result.figures |= {f"later turns: {name}": value for name, value in figures.items()}
-
-
-def _each(costs: Figures, requests: int) -> Figures:
-    return {f"{name} a request": costs[name] / requests for name in (MB_MOVED, CACHED) if name in costs}

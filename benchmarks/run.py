@@ -19,6 +19,7 @@ import yaml
 from pydantic import ByteSize, TypeAdapter
 
 import machine
+import plots
 from profiles import PROFILES, Profile
 from report import Report
 from scenarios import SCENARIOS
@@ -26,7 +27,7 @@ from stages import SYSTEMS, Plan, Run, Stage
 from system import Rig
 
 _WIND_DOWN_S = 15
-_USUAL = ["latency", "steps", "overload", "mixed"]
+_USUAL = ["latency", "prefill", "steps", "overload", "mixed"]
 
 
 def size(text: str) -> int:
@@ -77,7 +78,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--profile", choices=PROFILES, required=True)
-    add("--out", type=Path, required=True, help="the folder for results.json, results.md and logs.txt")
+    add("--out", type=Path, required=True, help="the folder for results.json, results.md, plots and logs")
     add("--stage", type=stage, action="append", metavar="SYSTEMS[:SCENARIOS]", help="up together; repeatable")
     add("--scenarios", type=names_from(SCENARIOS), default=_USUAL, help=f"default: {','.join(_USUAL)}")
     add("--seed", type=int, default=0)
@@ -95,12 +96,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--retention-interval", type=positive, metavar="TOKENS", help="between stock-tuned's checkpoints")
     add("--decoders", type=positive, help="Baton's; drain and kill need 2")
     add("--latency-prompts", type=numbers, metavar="TOKENS,...")
-    add("--repeats", type=positive, help="of each latency request")
+    add("--repeats", type=positive, help="of each timing in latency, prefill, steps and checkpoints")
+    add("--trace", type=Path, action="append", dest="traces", metavar="FILE", help="for `traces`; repeatable")
+    add("--max-model-len", type=positive, metavar="TOKENS")
     add("--overload", type=three_numbers, metavar="REQUESTS,PROMPT,OUTPUT")
     add("--mixed", type=three_numbers, metavar="PROMPT,SHORTEST,LONGEST")
 
     arguments = parser.parse_args()
-    arguments.stage = arguments.stage or [stage("baton,stock"), stage("stock-tuned")]
+    arguments.stage = arguments.stage or [stage("baton,stock"), stage("stock-tuned"), stage("combined")]
     systems = [name for each in arguments.stage for name in each.systems]
     if len(set(systems)) < len(systems):
         parser.error("a system can be in one stage only")
@@ -110,6 +113,8 @@ def parse_arguments() -> argparse.Namespace:
         named = {entry.partition("@")[0] for entry in each.scenarios or arguments.scenarios}
         if named & {"drain", "kill"} and "baton" in each.systems and arguments.decoders != 2:
             parser.error("drain and kill need --decoders 2")
+        if "traces" in named and not arguments.traces:
+            parser.error("the scenario `traces` needs --trace")
     if arguments.experts and arguments.profile != "gpu":
         parser.error("--experts needs the gpu profile")
     return arguments
@@ -117,7 +122,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def chosen_profile(arguments: argparse.Namespace) -> Profile:
     changes = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Profile)}
-    return dataclasses.replace(PROFILES[arguments.profile], **{k: v for k, v in changes.items() if v})
+    profile = PROFILES[arguments.profile]
+    if arguments.max_model_len:
+        changes["engine"] = {**profile.engine, "max_model_len": arguments.max_model_len}
+    return dataclasses.replace(profile, **{k: v for k, v in changes.items() if v})
 
 
 async def measure(plan: Plan, profile: Profile, report: Report) -> None:
@@ -153,6 +161,7 @@ def main() -> int:
     except asyncio.CancelledError:
         print("interrupted", file=sys.stderr)
         return 130
+    plots.draw(report.results, arguments.out)
     print(f"\n{report.markdown()}")
     return int(any(result.error for result in report.results))
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
+import replay
 from failover import drain, kill
 from measures import Figures, Trace, full_batch_step_ms, latency_figures, load_figures, spread
 from report import Result
@@ -15,6 +16,7 @@ Scenario = Callable[[System, Workloads, Result], Awaitable[None]]
 
 # What is left to compute after a checkpoint or a cached prefix.
 _SHORT_PROMPTS = (10, 40, 125, 250, 500)
+_PREFILL_PROMPTS = 8
 
 
 async def warm_up(system: System, workloads: Workloads, result: Result) -> None:
@@ -45,12 +47,20 @@ async def latency(system: System, workloads: Workloads, result: Result) -> None:
         require_complete(traces)
 
 
+async def prefill(system: System, workloads: Workloads, result: Result) -> None:
+    rates, length = [], workloads.profile.overload[1]
+    for _ in range(workloads.profile.repeats):
+        traces: list[Trace] = []
+        await send(system, [workloads.request(length, 2) for _ in range(_PREFILL_PROMPTS)], traces)
+        require_complete(traces)
+        rates.append(len(traces) * length / (max(t.tokens_s[0] for t in traces) - traces[0].sent_s))
+    result.figures["prompt tokens/s"] = spread(rates)
+
+
 async def steps(system: System, workloads: Workloads, result: Result) -> None:
     for batch in workloads.profile.batches:
-        traces: list[Trace] = []
-        await send(system, workloads.batch(batch), traces)
-        require_complete(traces)
-        result.figures[f"batch {batch}: decode step, ms"] = full_batch_step_ms(traces)
+        steps_ms = [await _step_ms(system, workloads.batch(batch)) for _ in range(workloads.profile.repeats)]
+        result.figures[f"batch {batch}: decode step, ms"] = spread(list(filter(None, steps_ms)))
 
 
 async def checkpoints(system: System, workloads: Workloads, result: Result) -> None:
@@ -58,10 +68,7 @@ async def checkpoints(system: System, workloads: Workloads, result: Result) -> N
     steps_ms: dict[bool, list[float]] = {False: [], True: []}
     for _ in range(workloads.profile.repeats):
         for passing, taken in steps_ms.items():
-            traces: list[Trace] = []
-            await send(system, workloads.around_a_checkpoint(passing), traces)
-            require_complete(traces)
-            taken += filter(None, [full_batch_step_ms(traces)])
+            taken += filter(None, [await _step_ms(system, workloads.around_a_checkpoint(passing))])
     for passing, name in ((False, "without"), (True, "with")):
         result.figures[f"decode step {name} a checkpoint, ms"] = spread(steps_ms[passing])
 
@@ -76,15 +83,24 @@ async def mixed(system: System, workloads: Workloads, result: Result) -> None:
 
 SCENARIOS: dict[str, Scenario] = {
     "latency": latency,
+    "prefill": prefill,
     "steps": steps,
     "checkpoints": checkpoints,
     "overload": overload,
     "mixed": mixed,
     "shared": shared,
     "conversation": conversation,
+    "traces": replay.traces,
     "drain": drain,
     "kill": kill,
 }
+
+
+async def _step_ms(system: System, requests: Sequence[Request]) -> float | None:
+    traces: list[Trace] = []
+    await send(system, requests, traces)
+    require_complete(traces)
+    return full_batch_step_ms(traces)
 
 
 async def _load(system: System, requests: Sequence[Request], result: Result) -> None:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from measures import Figures, Trace
 from report import Result, describe
-from system import System
+from system import CACHED, MB_MOVED, System
 from workloads import Request
 
 _SETTLE_S = 0.6
@@ -34,6 +34,10 @@ async def send(system: System, requests: Sequence[Request], traces: list[Trace])
 def require_complete(traces: Sequence[Trace]) -> None:
     if errors := [trace.error for trace in traces if trace.error]:
         raise RuntimeError(f"{len(errors)} of {len(traces)} requests failed, the first with: {errors[0]}")
+
+
+def per_request(costs: Figures, requests: int) -> Figures:
+    return {f"{name} a request": costs[name] / requests for name in (MB_MOVED, CACHED) if name in costs}
 
 
 @asynccontextmanager

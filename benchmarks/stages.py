@@ -13,10 +13,11 @@ from report import Report, Result, describe, tails
 from scenarios import SCENARIOS, Scenario, warm_up
 from system import Rig, System
 from system_baton import Baton
+from system_combined import Combined
 from system_stock import Server, Stock, engine_arguments
 from workloads import Workloads
 
-SYSTEMS = ("baton", "stock", "stock-tuned")
+SYSTEMS = ("baton", "stock", "stock-tuned", "combined")
 
 _CHECK_LINES = 40
 
@@ -62,6 +63,8 @@ class Run:
     def _system(self, name: str) -> System:
         if name == "baton":
             return Baton(self._rig, self._plan.baton_engine)
+        if name == "combined":
+            return Combined(self._rig)
         return Stock(name, self._rig, self._stock_prefill, tuned=name == "stock-tuned")
 
     async def _stage(self, systems: Sequence[System], scenarios: Sequence[str]) -> None:

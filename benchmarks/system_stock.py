@@ -19,13 +19,13 @@ from profiles import Profile
 from system import CACHED, FAILED_MOVES, MB_MOVED, RECOMPUTED, RETRACTIONS, Rig, System, read_counters
 from workloads import Workloads
 
-_PREEMPTIONS = "vllm:num_preemptions_total"
+PREEMPTIONS = "vllm:num_preemptions_total"
 _PROMPT_TOKENS = "vllm:prompt_tokens_total"
-_CACHED_TOKENS = "vllm:prompt_tokens_cached_total"
+CACHED_TOKENS = "vllm:prompt_tokens_cached_total"
 _NIXL_BYTES = "vllm:nixl_bytes_transferred_sum"
 _NIXL_FAILURES = "vllm:nixl_num_failed_transfers_total"
 _RELOADED_BYTES = "vllm:kv_offload_load_bytes_total"
-_COUNTERS = (_PREEMPTIONS, _PROMPT_TOKENS, _CACHED_TOKENS, _NIXL_BYTES, _NIXL_FAILURES, _RELOADED_BYTES)
+_COUNTERS = (PREEMPTIONS, _PROMPT_TOKENS, CACHED_TOKENS, _NIXL_BYTES, _NIXL_FAILURES, _RELOADED_BYTES)
 
 
 def engine_arguments(profile: Profile, role: Role, *, tuned: bool = False) -> dict[str, Any]:
@@ -107,6 +107,20 @@ class Server:
                 return response.ok
         return False
 
+    async def stream(self, body: Mapping[str, Any], trace: Trace, repeats_a_token: bool) -> None:
+        async with self.generate({**body, "stream": True}) as response:
+            async for line in response.content:
+                now_s = time.perf_counter()
+                trace.token_ids += (new := _token_ids(line))
+                tokens = len(new)
+                if tokens and repeats_a_token and trace.decoder_s is None:
+                    trace.decoder_s = now_s
+                    tokens -= 1
+                trace.add(tokens, now_s)
+                if trace.should_close:
+                    response.close()
+                    return
+
     async def stop(self) -> None:
         if self._process:
             await self._process.stop()
@@ -157,19 +171,8 @@ class Stock(System):
         if not transfer:
             raise RuntimeError("the prefill server offered no cache")
 
-        body = self._body(prompt, request.max_tokens, kv_transfer_params=transfer, stream=True)
-        async with self._decode.generate(body) as response:
-            async for line in response.content:
-                now_s = time.perf_counter()
-                trace.token_ids += (new := _token_ids(line))
-                tokens = len(new)
-                if tokens and trace.decoder_s is None:
-                    trace.decoder_s = now_s
-                    tokens -= 1  # The decoder samples the first position again.
-                trace.add(tokens, now_s)
-                if trace.should_close:
-                    response.close()
-                    return
+        body = self._body(prompt, request.max_tokens, kv_transfer_params=transfer)
+        await self._decode.stream(body, trace, repeats_a_token=True)
 
     async def warm_up_extras(self, workloads: Workloads) -> None:
         """A preempted request is prefilled again on the decoder, so that has to be warm too."""
@@ -179,17 +182,17 @@ class Stock(System):
 
     async def counters(self) -> Counter[str]:
         counters = await read_counters(self.rig.http, self._decode.address, _COUNTERS)
-        prefill = await read_counters(self.rig.http, self._prefill.address, [_CACHED_TOKENS])
-        counters[CACHED] = prefill[_CACHED_TOKENS]
+        prefill = await read_counters(self.rig.http, self._prefill.address, [CACHED_TOKENS])
+        counters[CACHED] = prefill[CACHED_TOKENS]
         return counters
 
     def costs(self, growth: Counter[str], traces: Sequence[Trace]) -> Figures:
         # vLLM counts the prompt tokens of a request's first pass, and nothing of what follows a preemption.
-        first_pass = growth[_PROMPT_TOKENS] - growth[_CACHED_TOKENS]
+        first_pass = growth[_PROMPT_TOKENS] - growth[CACHED_TOKENS]
         checkpoint_tokens = self.rig.profile.retention_interval if growth[_RELOADED_BYTES] else None
-        lost = estimate_lost_tokens(traces, growth[_PREEMPTIONS], checkpoint_tokens)
+        lost = estimate_lost_tokens(traces, growth[PREEMPTIONS], checkpoint_tokens)
         return {
-            RETRACTIONS: growth[_PREEMPTIONS],
+            RETRACTIONS: growth[PREEMPTIONS],
             f"{RECOMPUTED}, estimated": first_pass + lost,
             CACHED: growth[CACHED],
             FAILED_MOVES: growth[_NIXL_FAILURES],
@@ -197,9 +200,13 @@ class Stock(System):
         }
 
     def _body(self, prompt: msgspec.Raw | list[int], max_tokens: int, **fields: Any) -> dict[str, Any]:
-        sampling = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
         # Systems get the same prompts, so without a salt the second would hit a shared prefill cache.
-        return {"token_ids": prompt, "sampling_params": sampling, "cache_salt": self.name, **fields}
+        return greedy(prompt, max_tokens, cache_salt=self.name, **fields)
+
+
+def greedy(prompt: msgspec.Raw | list[int], max_tokens: int, **fields: Any) -> dict[str, Any]:
+    sampling = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    return {"token_ids": prompt, "sampling_params": sampling, **fields}
 
 
 def _token_ids(line: bytes) -> list[int]:

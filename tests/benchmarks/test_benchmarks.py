@@ -8,11 +8,13 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 
 from measures import Spread, Trace, estimate_lost_tokens, latency_figures, load_figures, percentile
 from profiles import CPU, GPU, Profile
+from replay import requests_like
 from system_baton import cluster_config
 from system_stock import engine_arguments
 from workloads import Request, Workloads
 
 from baton.config import Config
+from deploy.simulator import scenario
 
 
 def trace(tokens_s: list[float], *, prompt: int = 1, wanted: int | None = None) -> Trace:
@@ -80,6 +82,13 @@ def test_the_mixed_load_asks_for_twice_the_pool(profile: Profile) -> None:
     assert all(
         r.output_tokens < r.max_tokens <= profile.engine["max_model_len"] - len(r.prompt) for r in requests
     )
+
+
+def test_a_replay_shares_the_blocks_that_its_trace_does() -> None:
+    recorded = [scenario.Request(0, 600, 1, block_ids=ids) for ids in ([1, 2], [1, 3])]
+    first, second, cut = requests_like([*recorded, scenario.Request(0, 9999, 9999)], Workloads(CPU, "a"))
+    assert first.prompt[:256] == second.prompt[:256] and first.prompt[256:260] != second.prompt[256:260]
+    assert (len(first.prompt), len(cut.prompt) + cut.max_tokens) == (600, 1024)
 
 
 @pytest.mark.parametrize("profile", [CPU, GPU])
