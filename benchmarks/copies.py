@@ -41,7 +41,7 @@ def be_the_peer(pipe: Connection) -> None:
     _rows, _, agent = pool()
     _arena, agent.region.path = create_arena(ROWS * V4_FLASH.row_bytes)
     pipe.send_bytes(agent.region.SerializeToString())
-    pipe.recv_bytes()
+    pipe.poll(None)  # Until the other end closes.
 
 
 def scattered(tokens: int) -> list[Span]:
