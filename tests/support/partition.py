@@ -64,7 +64,7 @@ async def check(cluster):
         pause_s = max(b - a for each in times for a, b in pairwise(each))
         print(f"exact; the longest pause was {pause_s:.1f} s; healed:", cluster.states("decode"))
         print({name: counts[name] for name in ("recoveries", "recomputed_tokens")})
-        assert counts["recoveries"] == 1
+        assert 0 < counts["recomputed_tokens"] < 256  # From its checkpoint, or then from the kept prefix.
 
 
 def on_the_near_host(far):
