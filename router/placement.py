@@ -116,9 +116,10 @@ class Placement:
         self.members[info.id] = Member(info, Load(), served=min(peers, default=0))
         self.report(info.id, load)
         self._roles[info.role] += 1
-        if info.role == "decode":
+        # A stream's last token needs no decoder, so prefixes can be counted before any has joined.
+        if info.role == "decode" or not self._roles["decode"]:
             self._footprint = Footprint(info.block_tokens, info.window_blocks)
-        else:
+        if info.role == "prefill":
             self._long_tokens = LONG_STEPS * info.batch_tokens
 
     def leave(self, worker: str) -> Member:

@@ -181,3 +181,14 @@ def test_a_broken_policy_fails_a_seed_that_replays(monkeypatch, owner, method, s
     with pytest.raises(SeedError) as again:
         run_seeds([seed])
     assert str(again.value) == str(first.value)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(58873, id="an orphan kills its decoder while it is being adopted"),
+        pytest.param(80953, id="a new router places a last token before it has met a decoder"),
+    ],
+)
+def test_a_rare_order_of_events(seed):
+    assert run_seeds([seed])["tokens delivered"]
