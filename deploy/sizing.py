@@ -1,4 +1,4 @@
-"""What DeepSeek-V4 takes of one GPU, by arithmetic on its `config.json`. docs/deploying.md has the error."""
+"""What DeepSeek-V4 takes of one GPU, by arithmetic on its `config.json`. Scratch is an estimate."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -96,7 +96,7 @@ class Sizing:
     def _step_blocks(self) -> int:
         """vLLM's null block, and the windows of a prefill's tokens in flight."""
         tokens = self._steps * self.engine["max_num_batched_tokens"] if self.role == "prefill" else 0
-        return 1 + sum(blocks_for(tokens, group.block_tokens) for group in self.layout.windows)
+        return 1 + self.layout.scratch_blocks(tokens)
 
     @property
     def _steps(self) -> int:

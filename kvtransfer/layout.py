@@ -83,6 +83,10 @@ class Layout:
             for number, group in enumerate(self.groups)
         ]
 
+    def scratch_blocks(self, tokens_in_flight: int) -> int:
+        """The window blocks that a prefill holds for the tokens of steps that have not ended."""
+        return sum(blocks_for(tokens_in_flight, group.block_tokens) for group in self.windows)
+
     def footprint(self, steps_in_flight: int, draft_tokens: int = 0) -> Footprint:
         """Each step holds blocks for a token and its drafts, and the last for the next drafts too."""
         unsettled_tokens = steps_in_flight * (1 + draft_tokens) + draft_tokens

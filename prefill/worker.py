@@ -15,7 +15,6 @@ from engine.resident import Resident
 from engine.source import PoolSource
 from engine.worker import Worker
 from kvtransfer.errors import DamagedError, MoveError
-from kvtransfer.layout import blocks_for
 from kvtransfer.move import Source, move
 from kvtransfer.names import checkpoint_name, prefix_name, prefix_named
 from prefill.policy import PrefillPolicy, last_boundary, worth_fetching
@@ -35,7 +34,7 @@ class PrefillWorker(Worker):
 
     async def prepare(self) -> None:
         in_flight = self.engine.config.max_in_flight_tokens
-        scratch = sum(blocks_for(in_flight, group.block_tokens) for group in self.engine.layout.windows)
+        scratch = self.engine.layout.scratch_blocks(in_flight)
         self._policy = PrefillPolicy(
             self.info.total_blocks - scratch, self.info.max_requests, self.footprint, self.info.batch_tokens
         )

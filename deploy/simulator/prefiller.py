@@ -11,7 +11,6 @@ from deploy.simulator.store import Cache, Node, Store
 from deploy.simulator.worker import Worker
 from deploy.simulator.world import ViolationError, World
 from kvtransfer.errors import MoveError
-from kvtransfer.layout import blocks_for
 from kvtransfer.names import checkpoint_name, prefixes_in
 from prefill.policy import PrefillPolicy, worth_fetching
 
@@ -22,7 +21,7 @@ class Prefiller(Worker):
     ) -> None:
         scenario = world.scenario
         in_flight = scenario.steps_in_flight * scenario.batch_tokens
-        scratch = sum(blocks_for(in_flight, group.block_tokens) for group in scenario.layout.windows)
+        scratch = scenario.layout.scratch_blocks(in_flight)
         super().__init__(world, name, "prefill", node, scratch)
         self._policy = PrefillPolicy(
             self.info.total_blocks - scratch, self.info.max_requests, self.footprint, self.info.batch_tokens

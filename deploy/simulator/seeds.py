@@ -10,7 +10,7 @@ from baton.config import HealthConfig, RouterConfig
 from deploy.simulator.costs import V4_FLASH
 from deploy.simulator.scenario import Faults, Incident, Kind, Poison, Pool, Request, Scenario
 from deploy.simulator.simulation import simulate
-from kvtransfer.layout import Group, Layout, blocks_for
+from kvtransfer.layout import Group, Layout
 
 # Streams outgrow a pool of these blocks in tens of steps, where V4's take hundreds.
 MINIATURE = Layout(1 << 20, (Group(16, 0, 1 << 20), Group(4, 7, 1 << 19), Group(8, 15, 1 << 19)))
@@ -43,7 +43,7 @@ def scenario_of(seed: int) -> Scenario:
     footprint, batch_tokens = layout.footprint(steps_in_flight), rng.choice((2, 8, 8)) * block
     longest_output = (4 if layout is MINIATURE else 2) * block
     seat = footprint.blocks(2 * block) + 1
-    scratch = sum(blocks_for(steps_in_flight * batch_tokens, group.block_tokens) for group in layout.windows)
+    scratch = layout.scratch_blocks(steps_in_flight * batch_tokens)
     requests = [_request(rng, block, longest_output) for _ in range(rng.randint(3, 8))]
     if rng.random() < 0.15:
         poison = Poison(rng.choice((0, 0, 1, block)), rng.choice((("prefill", "decode"), ("decode",))))
