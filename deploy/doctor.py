@@ -7,7 +7,7 @@ from kvtransfer.network import TCP
 
 
 def row(finding: Finding) -> dict[str, object]:
-    measured = bool(finding.transport)
+    measured, compared = bool(finding.transport), finding.HasField("logprob_difference")
     return {
         "move": finding.move,
         "from": finding.source,
@@ -17,8 +17,8 @@ def row(finding: Finding) -> dict[str, object]:
         "MB": f"{finding.bytes / 1e6:.1f}" if measured else "-",
         "GB/s": f"{finding.bytes / finding.seconds / 1e9:.2f}" if measured else "-",
         "exact": f"{finding.exact_blocks}/{finding.blocks}" if measured else "-",
-        "as_undisturbed": "-" if finding.error else f"{finding.repeated_blocks}/{finding.blocks}",
-        "logprob_difference": "-" if finding.error else f"{finding.logprob_difference:.3g}",
+        "as_undisturbed": f"{finding.repeated_blocks}/{finding.blocks}" if compared else "-",
+        "logprob_difference": f"{finding.logprob_difference:.3g}" if compared else "-",
     }
 
 

@@ -156,9 +156,9 @@ class Frontend(AsyncLLM):
     def shutdown(self, timeout: float | None = None) -> None:
         """The workers are not ours to stop."""
 
-    def deliver(self, outputs: Iterable[Output]) -> list[str]:
-        """Hand tokens to their clients. Returns the requests that a stop string or an error has ended."""
-        stopped = []
+    def deliver(self, outputs: Iterable[Output]) -> tuple[list[str], list[str]]:
+        """Hand tokens to their clients. Returns the requests that a stop string ended, and those that failed."""
+        stopped, failed = [], []
         for output in outputs:
             try:
                 processed = self.output_processor.process_outputs(
@@ -167,8 +167,8 @@ class Frontend(AsyncLLM):
                 stopped += processed.reqs_to_abort
             except Exception as error:  # The step's other streams must still get their tokens.
                 self.fail(output.core.request_id, error)
-                stopped.append(output.core.request_id)
-        return stopped
+                failed.append(output.core.request_id)
+        return stopped, failed
 
     async def replay(self, request_id: str, token_ids: list[int]) -> list[str]:
         """Bring a new request to where these tokens had brought it. Returns the text that went with each."""

@@ -1,19 +1,19 @@
-"""vLLM's renderer for DeepSeek-V4, which tokenizes a long prompt in pieces.
+"""vLLM's renderer for DeepSeek-V4, which tokenizes with fastokens, in pieces.
 
-In one piece, a million tokens take one core, and hold the GIL while they are converted and freed.
+In one piece, a million tokens would hold the GIL while they are converted, and fastokens would use every
+core, with a cache for each.
 """
 
-import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from fastokens import Tokenizer
 from vllm.renderers import TokenizeParams
 from vllm.renderers.deepseek_v4 import DeepseekV4Renderer
 from vllm.utils.async_utils import make_async
 
-PIECE_CHARS = 2048
-PIECES_AT_ONCE = 64
+PIECE_CHARS = 8192
 SHORT_MESSAGES = 64
 # No token of V4's spans the end of a word, nor the end of a run of Chinese characters.
 _CUT = re.compile("(?<=[^\\W\\d_]) |(?<=[\u4e00-\u9fa5])[\u3002\uff0c]")
@@ -23,6 +23,10 @@ class V4Renderer(DeepseekV4Renderer):
     def __init__(self, *args: Any) -> None:
         """A short prompt is rendered on the event loop, so that it never waits for a thread."""
         super().__init__(*args)
+        if self.tokenizer is None:
+            return
+        self._encoder = Tokenizer.from_json_str(self.tokenizer.backend_tokenizer.to_str())
+        self._encoder.encode("The first call builds its tables.")
         template_aside = make_async(self._apply_chat_template, self._executor)
         tokenize_aside = make_async(self._tokenize_text_prompt, self._executor)
 
@@ -39,15 +43,13 @@ class V4Renderer(DeepseekV4Renderer):
         self._apply_chat_template_async, self._tokenize_text_prompt_async = template, tokenize
 
     def _tokenize_prompt(self, prompt: dict[str, Any], params: TokenizeParams) -> dict[str, Any]:
-        backend = self.tokenizer.backend_tokenizer
-        is_framed = params.add_special_tokens and backend.num_special_tokens_to_add(False)
+        is_framed = params.add_special_tokens and self._encoder.num_special_tokens_to_add(False)
         if is_framed or params.truncate_prompt_tokens is not None or params.return_token_offsets:
             return super()._tokenize_prompt(prompt, params)
         token_ids: list[int] = []
-        pieces, most = _pieces(prompt["prompt"]), params.max_input_tokens
-        while some := list(itertools.islice(pieces, PIECES_AT_ONCE)):
-            for encoding in backend.encode_batch_fast(some, add_special_tokens=False):
-                token_ids += encoding.ids
+        most = params.max_input_tokens
+        for piece in _pieces(prompt["prompt"]):
+            token_ids += self._encoder.encode(piece).ids
             if most is not None and len(token_ids) > most:  # One too many is enough to refuse it.
                 del token_ids[most + 1 :]
                 break

@@ -194,15 +194,19 @@ class Cluster:
         self._act()
 
     def _deliver(self, deliveries: list[tuple[Stream, Output]]) -> None:
-        flowing = self._observer.flowing
+        flowing, finished = self._observer.flowing, []
         for stream, output in deliveries:
             client = self._by_stream[stream]
             output.core.request_id = client.request_id
             if stream not in flowing:
                 self._observer.first_token(stream)
             if output.core.finished:
-                self._forget(client, "finished")
-        self._end(self.frontend.deliver(output for _, output in deliveries), "finished")
+                finished.append(client)
+        stopped, failed = self.frontend.deliver(output for _, output in deliveries)
+        for client in finished:
+            self._forget(client, "failed" if client.request_id in failed else "finished")
+        self._end(failed, "failed")
+        self._end(stopped, "finished")
 
     def _act(self) -> None:
         for order in self.dispatcher.decide(time.monotonic()):

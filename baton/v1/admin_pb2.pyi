@@ -324,7 +324,9 @@ class Finding(_message.Message):
     exact_blocks: _builtins.int
     repeated_blocks: _builtins.int
     logprob_difference: _builtins.float
-    """From an undisturbed run, for the next token: the mean over its 20 likeliest choices."""
+    """From an undisturbed run, for the next token: the mean over its 20 likeliest choices.
+    Absent if a later step failed before the comparison.
+    """
     error: _builtins.str
     """Why it could not be finished."""
     def __init__(
@@ -340,14 +342,16 @@ class Finding(_message.Message):
         blocks: _builtins.int = ...,
         exact_blocks: _builtins.int = ...,
         repeated_blocks: _builtins.int = ...,
-        logprob_difference: _builtins.float = ...,
+        logprob_difference: _builtins.float | None = ...,
         error: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob_difference", b"_logprob_difference", "logprob_difference", b"logprob_difference"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "bytes", b"bytes", "destination", b"destination", "error", b"error", "exact_blocks", b"exact_blocks", "logprob_difference", b"logprob_difference", "move", b"move", "prompt_tokens", b"prompt_tokens", "repeated_blocks", b"repeated_blocks", "seconds", b"seconds", "source", b"source", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob_difference", b"_logprob_difference", "blocks", b"blocks", "bytes", b"bytes", "destination", b"destination", "error", b"error", "exact_blocks", b"exact_blocks", "logprob_difference", b"logprob_difference", "move", b"move", "prompt_tokens", b"prompt_tokens", "repeated_blocks", b"repeated_blocks", "seconds", b"seconds", "source", b"source", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__logprob_difference: _TypeAlias = _typing.Literal["logprob_difference"]  # noqa: Y015
+    _WhichOneofArgType__logprob_difference: _TypeAlias = _typing.Literal["_logprob_difference", b"_logprob_difference"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logprob_difference) -> _WhichOneofReturnType__logprob_difference | None: ...
 
 Global___Finding: _TypeAlias = Finding  # noqa: Y015
 

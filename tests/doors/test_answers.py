@@ -173,3 +173,17 @@ def test_other_streams_go_on_while_a_prompt_is_tokenized(doors, monkeypatch):
         release.set()
         huge.join()
     assert answers[0].usage.prompt_tokens > 30_000
+
+
+@pytest.mark.parametrize("max_tokens", [1, 50])
+def test_a_stream_whose_token_cannot_be_delivered_counts_as_failed(doors, monkeypatch, max_tokens):
+    def broken(*args, **kwargs):
+        raise RuntimeError("no text for this token")
+
+    monkeypatch.setattr(doors.cluster.frontend.output_processor, "process_outputs", broken)
+    doors.say("One two three")
+    totals = doors.cluster.figures.totals
+    failed, finished = totals["requests/failed"], totals["requests/finished"]
+    with pytest.raises(grpc.RpcError):
+        call_generate(doors, make_request("Count", {"max_tokens": max_tokens}))
+    assert (totals["requests/failed"], totals["requests/finished"]) == (failed + 1, finished)

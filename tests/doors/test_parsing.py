@@ -104,3 +104,12 @@ def test_a_prompt_in_pieces_has_the_tokens_of_the_whole(shared, text):
         patch.setattr("engine.v4_renderer.PIECE_CHARS", 1)
         prompt = shared.cluster.frontend.renderer._tokenize_prompt({"prompt": text}, TokenizeParams(None))
     assert prompt["prompt_token_ids"] == shared.tokenizer.encode(text)
+
+
+def test_every_character_has_the_tokens_that_vllm_gives_it(shared):
+    from vllm.renderers import TokenizeParams
+
+    characters = map(chr, (*range(0xD800), *range(0xE000, 0x20000)))
+    text = "".join(f"a{one}{one} 1{one}." for one in characters)
+    prompt = shared.cluster.frontend.renderer._tokenize_prompt({"prompt": text}, TokenizeParams(None))
+    assert prompt["prompt_token_ids"] == shared.tokenizer.encode(text)
