@@ -114,6 +114,7 @@ async def measure(
             share = tokens * step_s / streams / options.seconds
             pace = f"{share:.0%} of the pace, {tokens / messages:.2f} a message"
             report(f"CPU a token, {streams} streams", f"{cpu_s / tokens * 1e6:.0f} us ({pace})")
+            report(f"memory, {streams} streams", f"{system.resident_mb():.0f} MB")
             for size, text in probes.items():
                 times_ms = await first_tokens_ms(client, text, PROBES[size], step_s)
                 figure = f"{statistics.median(times_ms):.1f} ms ({min(times_ms):.1f} to {max(times_ms):.1f})"

@@ -38,6 +38,9 @@ class Running:
     def cpu_s(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self.processes)
 
+    def resident_mb(self) -> float:
+        return sum(process.memory_info().rss for process in self.processes) / 1e6
+
 
 @asynccontextmanager
 async def baton(model: Path, logs: Path) -> AsyncIterator[Running]:

@@ -5,14 +5,13 @@ CPU time, so that other processes count for less.
 """
 
 import argparse
-import gc
 import random
 import time
-import tracemalloc
 from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
+import psutil
 
 from baton.config import RouterConfig
 from baton.v1 import worker_pb2 as pb
@@ -160,14 +159,12 @@ def compare(sizes: list[int], queued: int, placements: int) -> None:
 
 
 def watch_memory(workers: int, queued: int, turns: int) -> None:
-    tracemalloc.start()
     rig = Rig(workers, queued)
-    for fifth in range(1, 6):
-        for _ in range(turns // 5):
+    for tenth in range(1, 11):
+        for _ in range(turns // 10):
             rig.turn()
-        gc.collect()
-        print(f"after {fifth * (turns // 5):,} streams: {tracemalloc.get_traced_memory()[0] / 1e6:.1f} MB")
-    tracemalloc.stop()
+        resident_mb = psutil.Process().memory_info().rss / 1e6
+        print(f"after {tenth * (turns // 10):,} streams: {resident_mb:.0f} MB", flush=True)
 
 
 def main() -> None:
@@ -175,13 +172,12 @@ def main() -> None:
     parser.add_argument("--workers", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--queued", type=int, default=100_000)
     parser.add_argument("--placements", type=int, default=50_000, help="timed at each size")
-    parser.add_argument(
-        "--long-run", type=int, default=500_000, help="streams for the memory figure; 0: none"
-    )
+    parser.add_argument("--long-run", type=int, metavar="STREAMS", help="watch memory instead")
     arguments = parser.parse_args()
-    compare(arguments.workers, arguments.queued, arguments.placements)
     if arguments.long_run:
         watch_memory(max(arguments.workers), arguments.queued, arguments.long_run)
+    else:
+        compare(arguments.workers, arguments.queued, arguments.placements)
 
 
 if __name__ == "__main__":

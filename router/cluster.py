@@ -62,7 +62,7 @@ class Cluster:
         self._by_stream: dict[Stream, _Client] = {}
         self._suspended: set[Stream] = set()
         self._stream_ids = map(f"{secrets.token_hex(6)}-{{}}".format, itertools.count())
-        self._last_prompt = list[int](), array("i")
+        self._last_prompt = list[int](), array("I")
         self._max_tokens, self._has_served = sys.maxsize, False
         # By lost worker, the tickets to cancel if it comes back.
         self._left_behind: dict[str, list[str]] = {}
@@ -134,7 +134,7 @@ class Cluster:
             next(self._stream_ids), prompt_tokens, max_tokens, time.monotonic(), priority, who.tenant
         )
         if request.prompt_token_ids is not self._last_prompt[0]:  # A request's choices share one list.
-            self._last_prompt = request.prompt_token_ids, array("i", request.prompt_token_ids)
+            self._last_prompt = request.prompt_token_ids, array("I", request.prompt_token_ids)
         request.prompt_token_ids = self._last_prompt[1]
         stream.names = self._naming.name(request, stream.tenant)
         client = _Client(stream, request.request_id, wire.encode_request(request), call is not None, who)
