@@ -5,10 +5,9 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Literal
 
 import grpc
 import typer
@@ -16,12 +15,12 @@ import typer
 from baton.choices import collect
 from baton.client import BatonError, Client
 from baton.requests import Options, Prompt
-from baton.v1.inference_pb2 import GenerateResponse
-from deploy import lifeline
+from deploy import lifeline, terminal
 from deploy.errors import DeployError
 from deploy.folder import Folder, cluster_name
 from deploy.signals import StopRequest
-from deploy.target import Target, targeted
+from deploy.target import Target, is_silence, targeted
+from deploy.terminal import fail
 
 _CLEAR = "\x1b[H\x1b[J"
 
@@ -45,7 +44,8 @@ def up(
     stop = StopRequest()
     stop.catch_signals()
 
-    from baton.config import Config, ConfigError, load_config
+    from baton.config import Config, load_config
+    from baton.settings import ConfigError
     from deploy.environment import prepare_for_ray, ray_address
 
     try:
@@ -60,7 +60,7 @@ def up(
 
         run(settings, name, folder, stop, checked)
     except (ConfigError, DeployError) as error:
-        _fail(str(error))
+        fail(str(error))
 
 
 @app.command()
@@ -71,7 +71,8 @@ def check(
     ] = None,
 ) -> None:
     """Say what a configuration takes and holds, or why it cannot work. Loads no weights."""
-    from baton.config import ConfigError, load_config
+    from baton.config import load_config
+    from baton.settings import ConfigError
     from deploy import check, gpus
     from deploy.environment import PLATFORM
 
@@ -81,13 +82,17 @@ def check(
         names = {role: gpu or pool.gpu for role, pool in settings.pools.items()}
         found = {role: gpus.named(name) if name else here for role, name in names.items()}
     except (ConfigError, DeployError) as error:
-        _fail(str(error))
+        fail(str(error))
     verdict = check.check(settings, found, cpu=not any(found.values()))
     figures = verdict.figures
     if rows := dict.fromkeys(name for pool in figures.values() for name in pool):
-        print(_table([{"": row, **{role: figures[role].get(row, "-") for role in figures}} for row in rows]))
+        print(
+            terminal.table(
+                [{"": row, **{role: figures[role].get(row, "-") for role in figures}} for row in rows]
+            )
+        )
     if problems := [*verdict.problems, *filter(None, [verdict.unread])]:
-        _fail("\nerror: ".join(problems))
+        fail("\nerror: ".join(problems))
     print("No problem found." if len(figures) == 2 else "No problem found. Only V4 on a known GPU is sized.")
 
 
@@ -105,11 +110,11 @@ def doctor(
     """Prove every kind of move on a running cluster, and name the transport."""
     from deploy import doctor
 
-    with _connection(target) as client:
+    with target.connected() as client:
         findings = client.examine(tokens).findings
-    print(_table(list(map(doctor.row, findings))))
+    print(terminal.table(list(map(doctor.row, findings))))
     if problems := doctor.problems(findings, tolerance, allow_tcp):
-        _fail("\nerror: ".join(problems))
+        fail("\nerror: ".join(problems))
     print("Every move is sound.")
     for move, need in {"retraction": "a store", "migration": "two decoders"}.items():
         if not any(finding.move == move for finding in findings):
@@ -143,14 +148,14 @@ def generate(
         request = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
         options["reasoning_effort"] = think
     elif (system, think, tools) != (None, "none", None):
-        _fail("--system, --think and --tools need a chat, so they cannot go with --raw")
+        fail("--system, --think and --tools need a chat, so they cannot go with --raw")
     if tools is not None:
         try:
             options["tools"] = json.loads(tools.removeprefix("\N{BYTE ORDER MARK}"))
         except (ValueError, RecursionError) as error:
-            _fail(f"--tools is not JSON: {error}")
-    with _connection(target) as client:
-        (choice,) = collect(_printed(client.generate(request, **options)))
+            fail(f"--tools is not JSON: {error}")
+    with target.connected() as client:
+        (choice,) = collect(terminal.printed(client.generate(request, **options)))
     for call in choice.tool_calls:
         print(f"{call.name}({call.arguments})")
 
@@ -164,13 +169,13 @@ def status(
     target: Target,
 ) -> None:
     """List the workers, the routers and the stores."""
-    with _connection(target) as client, suppress(KeyboardInterrupt):
-        text = _status(client, as_json)
+    with target.connected() as client, suppress(KeyboardInterrupt):
+        text = terminal.status(client, as_json)
         while watch:
             print(_CLEAR + text if sys.stdout.isatty() and not as_json else text, flush=True)
             time.sleep(1)
             try:
-                text = _status(client, as_json)
+                text = terminal.status(client, as_json)
             except BatonError as error:  # A router that is replaced answers again.
                 text = json.dumps({"error": str(error)}) if as_json else f"{target.address}: {error}"
         print(text)
@@ -184,7 +189,7 @@ def drain(
     target: Target,
 ) -> None:
     """Move a worker's streams away, stop it and replace it. Does not wait."""
-    with _connection(target) as client:
+    with target.connected() as client:
         client.drain(worker)
 
 
@@ -197,7 +202,7 @@ def scale(
     target: Target,
 ) -> None:
     """Start workers, or drain the least loaded. Does not wait."""
-    with _connection(target) as client:
+    with target.connected() as client:
         client.scale(role, replicas)
 
 
@@ -205,7 +210,7 @@ def scale(
 @targeted("BATON_ADMIN_KEY", "BATON_API_KEY")
 def down(*, target: Target) -> None:
     """Finish the running streams and stop the cluster."""
-    with _connection(target) as client:
+    with target.connected() as client:
         if lifeline.pull(target.address):
             return
         try:
@@ -215,7 +220,7 @@ def down(*, target: Target) -> None:
         try:
             client.shutdown()
         except BatonError as error:
-            if not unsupervised or not _is_silence(error):
+            if not unsupervised or not is_silence(error):
                 raise
             unsupervised.release()  # With no router to ask, it ends without a drain.
         else:
@@ -238,18 +243,19 @@ def simulate(
     seeds: Annotated[int | None, typer.Option(min=1, help="How many seeds to run.  [default: 500]")] = None,
 ) -> None:
     """Run the production policies on virtual time."""
-    from baton.config import Config, ConfigError, load_config
+    from baton.config import Config, load_config
+    from baton.settings import ConfigError
     from deploy.simulator import simulation
     from deploy.simulator.replay import replay_of
     from deploy.simulator.seeds import SeedError, run_seeds
     from deploy.simulator.traces import TraceError, read_trace
 
     if trace and (seed, seeds) != (None, None):
-        _fail("give a trace or seeds, not both")
+        fail("give a trace or seeds, not both")
     if not trace and (prefill, decode, config, speed) != (None, None, None, None):
-        _fail("--prefill, --decode, --config and --speed need a trace")
+        fail("--prefill, --decode, --config and --speed need a trace")
     if speed is not None and not 0.001 <= speed <= 1e6:
-        _fail(f"--speed must be from 0.001 to 1000000, not {speed}")
+        fail(f"--speed must be from 0.001 to 1000000, not {speed}")
     try:
         if trace:
             settings = load_config(config) if config else Config()
@@ -261,45 +267,13 @@ def simulate(
             figures = {name: f"{count:,}" for name, count in sorted(run_seeds(chosen).items())}
             print(f"Seeds {chosen[0]} to {chosen[-1]} passed every check:")
     except (ConfigError, TraceError) as error:
-        _fail(str(error))
+        fail(str(error))
     except SeedError as error:
         if seed is not None and seeds is None:
             traceback.print_exception(error.__cause__)
-        _fail(str(error))
+        fail(str(error))
     for name, figure in figures.items():
         print(f"  {name:<37}{figure}")
-
-
-def _printed(responses: Iterator[GenerateResponse]) -> Iterator[GenerateResponse]:
-    """Prints reasoning on stderr and text on stdout as they pass, and ends each with a line break."""
-    last = None
-    try:
-        for response in responses:
-            for piece, file in ((response.reasoning, sys.stderr), (response.text, sys.stdout)):
-                if piece:
-                    if last and last is not file:
-                        print(file=last, flush=True)
-                    print(piece, end="", file=(last := file), flush=True)
-            yield response
-    finally:
-        if last:
-            print(file=last, flush=True)
-
-
-def _status(client: Client, as_json: bool) -> str:
-    response = client.status()
-    tables = {kind: list(map(_record, getattr(response, kind))) for kind in ("workers", "routers", "stores")}
-    return json.dumps(tables) if as_json else "\n\n".join(map(_table, filter(None, tables.values())))
-
-
-def _record(message: Any) -> dict[str, Any]:
-    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
-
-
-def _table(records: list[dict[str, Any]]) -> str:
-    rows = [[name.upper() for name in records[0]], *([str(cell) for cell in row.values()] for row in records)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _answers(client: Client) -> bool:
@@ -310,37 +284,3 @@ def _answers(client: Client) -> bool:
             return False
         raise
     return True
-
-
-def _is_silence(error: BatonError) -> bool:
-    """Nothing listens, or it is frozen. A router that turns a key or a handshake down is neither."""
-    causes = ("refused", "timed out", "unreachable", "no route", "deadline")
-    return any(cause in error.message.lower() for cause in causes)
-
-
-@contextmanager
-def _connection(target: Target) -> Iterator[Client]:
-    address = target.address
-    try:
-        with target.client() as client:
-            yield client
-    except ValueError as error:
-        _fail(str(error))
-    except BatonError as error:
-        if error.code == grpc.StatusCode.UNAVAILABLE and "failed to connect" in error.message:
-            if _is_silence(error):
-                _fail(
-                    f"no cluster answers at {address}\nStart one with `baton up`, or give its gRPC --address."
-                )
-            cause = error.message.rpartition("last error: ")[2]
-            _fail(f"cannot connect: {cause}\nCheck that the --tls options suit the router at {address}.")
-        if error.code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
-            _fail(f"{error}\nGive a key with --api-key, or in {target.key_variable}.")
-        if error.code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND):
-            _fail(error.message)
-        _fail(f"{address}: {error}")
-
-
-def _fail(message: str) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
-    raise typer.Exit(1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pynvml
 from pydantic import TypeAdapter
 
-from baton.config import Size
+from baton.settings import Size
 from deploy.errors import DeployError
 
 # As `nvidia-smi` reports them.

@@ -8,7 +8,7 @@ import asyncio
 import copy
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
@@ -17,13 +17,13 @@ from vllm.outputs import RequestOutput
 from vllm.renderers import renderer_from_config
 from vllm.sampling_params import SamplingParams
 from vllm.tokenizers import cached_tokenizer_from_config
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
+from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
-from vllm.v1.outputs import LogprobsLists
 
 from engine import limits, v4_parser
+from engine.outputs import Output
 from engine.v4_renderer import V4Renderer
 
 # How many tokens of a resumed answer are gone through before other streams get a turn.
@@ -42,29 +42,6 @@ class Backend(Protocol):
     async def add_request_async(self, request: EngineCoreRequest) -> None: ...
 
     async def abort_requests_async(self, request_ids: list[str]) -> None: ...
-
-
-class Output(NamedTuple):
-    """One request's part of a step."""
-
-    core: EngineCoreOutput
-    logprobs: LogprobsLists | None
-
-
-def split_step(step: EngineCoreOutputs) -> Iterable[Output]:
-    """One for each token, so that what a client is sent depends on the tokens alone."""
-    for index, output in enumerate(step.outputs):
-        rows = step.packed_logprobs and step.packed_logprobs.slice_request(index)
-        last = len(output.new_token_ids) - 1
-        if last > 0:  # Accepted drafts, or an adopted stream's backlog.
-            for number, token in enumerate(output.new_token_ids[:last]):
-                yield Output(EngineCoreOutput(output.request_id, [token]), _row(rows, number))
-            output.new_token_ids = output.new_token_ids[last:]
-        yield Output(output, _row(rows, max(last, 0)))
-
-
-def _row(rows: LogprobsLists | None, number: int) -> LogprobsLists | None:
-    return rows and rows.slice_request(number, 1)._replace(cu_num_generated_tokens=[0])
 
 
 class Steps:
@@ -157,7 +134,7 @@ class Frontend(AsyncLLM):
         """The workers are not ours to stop."""
 
     def deliver(self, outputs: Iterable[Output]) -> tuple[list[str], list[str]]:
-        """Hand tokens to their clients. Returns the requests that a stop string ended, and those that failed."""
+        """Hand tokens to their clients. Returns the requests ended by a stop string, and by an error."""
         stopped, failed = [], []
         for output in outputs:
             try:

@@ -16,7 +16,8 @@ from baton.config import Config
 from baton.v1 import worker_pb2 as pb
 from engine import limits, wire
 from engine.arguments import frontend_config
-from engine.frontend import Frontend, Output, split_step
+from engine.frontend import Frontend
+from engine.outputs import Output, split_step
 from engine.serving import Serving
 from router.caller import Caller, caller
 from router.catalogs import Catalogs

@@ -5,7 +5,8 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from baton.config import Config, ConfigError, read_file
+from baton.config import Config
+from baton.settings import ConfigError, read_file
 from router.keys import Holder, Keys
 from router.meter import Meter
 from router.tls import Identity, ServerTls

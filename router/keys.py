@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from baton.config import MIN_KEY_CHARS, Integer, Section, parse_yaml
+from baton.settings import MIN_KEY_CHARS, Integer, Section, parse_yaml
 
 MAX_TENANT_BYTES = 128
 MAX_KEY_CHARS = 512

@@ -15,7 +15,7 @@ from baton.v1 import worker_pb2 as pb
 from baton.v1.transfer_pb2 import ReadRequest, WatchRequest
 from baton.v1.transfer_pb2_grpc import PlaceServiceStub
 from engine import wire
-from engine.frontend import Output, split_step
+from engine.outputs import Output, split_step
 from kvtransfer.remote import RemoteSource
 from kvtransfer.status import raise_from_status
 from router.link import Link

@@ -13,9 +13,10 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
-from baton.config import ConfigError, TlsConfig
+from baton.config import TlsConfig
 from baton.memory_file import memory_file
 from baton.secret import private_pem
+from baton.settings import ConfigError
 
 PEM = serialization.Encoding.PEM
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from baton.config import Config, ConfigError, Role
+from baton.config import Config, Role
+from baton.settings import ConfigError
 from deploy.simulator.costs import V4_FLASH
 from deploy.simulator.scenario import Pool, Request, Scenario
 

@@ -1,6 +1,7 @@
 import pytest
 
-from baton.config import MAX_FILE_BYTES, Config, ConfigError, load_config
+from baton.config import Config, load_config
+from baton.settings import MAX_FILE_BYTES, ConfigError
 
 SAMPLE = """\
 model: tiny-v4

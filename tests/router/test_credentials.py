@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from certificates import Authority
 
-from baton.config import Config, ConfigError, load_config
+from baton.config import Config, load_config
+from baton.settings import ConfigError
 from router.credentials import Credentials
 from router.keys import Holder, Keys, digest
 from router.meter import Meter

@@ -4,7 +4,7 @@ import numpy as np
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import LogprobsLists
 
-from engine.frontend import split_step
+from engine.outputs import split_step
 from router import observer
 from router.figures import Figures
 from router.meter import Meter
