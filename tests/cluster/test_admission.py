@@ -59,6 +59,7 @@ async def test_a_deadline_that_passes_in_the_queue_costs_no_step(cluster):
     assert cluster.metrics()["computed_tokens/prefill"] == before and counts["refusals"] == 0
 
 
+@pytest.mark.slow
 async def test_priority_goes_first(cluster):
     order = []
     async with AsyncClient(cluster.grpc) as client:

@@ -53,6 +53,7 @@ def test_a_misspelt_engine_argument_is_named(tmp_path):
     assert "prefill.engine.max_num_seq is not a vLLM engine argument; did you mean max_num_seqs?" in message
 
 
+@pytest.mark.slow
 def test_a_taken_port_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "router.grpc_port" in failure(tmp_path, {"router": {"grpc_port": taken.getsockname()[1]}})

@@ -18,7 +18,7 @@ async def next_turn(cluster, one):
     return one[0] + answer.tokens + question, sampling
 
 
-@pytest.mark.parametrize("max_tokens", [1, 12])
+@pytest.mark.parametrize("max_tokens", [pytest.param(1, marks=pytest.mark.slow), 12])
 async def test_simultaneous_prompts_compute_and_send_their_new_prefix_once(cluster, plain, max_tokens):
     jobs = sharing(1280, 5, f"together {max_tokens}", max_tokens)
     jobs[0] = (jobs[0][0] + prompt(300), jobs[0][1])  # So the others part from it before its end.

@@ -294,6 +294,7 @@ class TestJoinedCluster:
         wait_for(lambda: all(map(has_ended, members)), 20)
 
 
+@pytest.mark.slow
 def test_a_supervisor_killed_before_it_serves_leaves_nothing(tmp_path):
     with start(tmp_path, settings(tmp_path), command=light.COMMAND) as process:
         wait_for(lambda: "logs are in" in (tmp_path / "stderr").read_text())
@@ -307,6 +308,7 @@ def test_an_unreachable_redis_is_named_at_the_start(tmp_path):
     assert message.startswith("redis.url: cannot use Redis") and PASSWORD not in message
 
 
+@pytest.mark.slow
 def test_a_start_that_hangs_names_the_rank_the_phase_and_its_setting(tmp_path):
     (tmp_path / "decode-1.hangs").touch()
     decode = {"engine": {"data_parallel_size": 2}, "env": {"FLAVOUR": 7}}
