@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -144,4 +144,24 @@ GPU = Profile(
     trace_requests=40,
 )
 
-PROFILES = {profile.name: profile for profile in (CPU, GPU)}
+# The GPU's loads and numbers of blocks, on CPU engines that sleep instead of computing.
+HOLLOW = replace(
+    GPU,
+    name="hollow",
+    experts=None,
+    environment={**CPU.environment, "PYTHONPATH": str(Path(__file__).parent)},
+    engine={
+        **{key: GPU.engine[key] for key in ("skip_tokenizer_init", "max_model_len", "max_num_seqs")},
+        "async_scheduling": True,
+        "hf_overrides": {"max_position_embeddings": 1 << 20},
+        "worker_extension_cls": "hollow.Extension",
+    },
+    **{
+        place: getattr(GPU, place) // GPU.block_bytes * CPU.block_bytes
+        for place in ("prefill_pool", "decode_pool", "store")
+    },
+    block_bytes=CPU.block_bytes,
+    vocabulary=CPU.vocabulary,
+)
+
+PROFILES = {profile.name: profile for profile in (CPU, GPU, HOLLOW)}

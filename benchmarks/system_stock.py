@@ -29,7 +29,7 @@ _COUNTERS = (PREEMPTIONS, _PROMPT_TOKENS, CACHED_TOKENS, _NIXL_BYTES, _NIXL_FAIL
 
 
 def engine_arguments(profile: Profile, role: Role, *, tuned: bool = False) -> dict[str, Any]:
-    on_cpu = profile.name == "cpu"
+    on_cpu = profile.experts is None
     nixl = {
         "kv_connector": "NixlConnector",
         "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",

@@ -65,4 +65,5 @@ class Workloads:
     def batch_sweep(self) -> list[Request]:
         """Short prompts that decode together and end one by one, so that the batch passes every size."""
         count, output_tokens = self.profile.warm_batch
-        return [self.request(min(self.profile.latency_prompts), output_tokens + i) for i in range(count)]
+        prompt_tokens = min(*self.profile.latency_prompts, self.profile.mixed[0])
+        return [self.request(prompt_tokens, output_tokens + i) for i in range(count)]

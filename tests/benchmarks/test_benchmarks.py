@@ -7,7 +7,7 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 
 from measures import Spread, Trace, estimate_lost_tokens, latency_figures, load_figures, percentile
-from profiles import CPU, GPU, Profile
+from profiles import CPU, GPU, PROFILES, Profile
 from replay import requests_like
 from system_baton import cluster_config
 from system_stock import engine_arguments
@@ -91,7 +91,12 @@ def test_a_replay_shares_the_blocks_that_its_trace_does() -> None:
     assert (len(first.prompt), len(cut.prompt) + cut.max_tokens) == (600, 1024)
 
 
-@pytest.mark.parametrize("profile", [CPU, GPU])
+def test_long_prompts_are_not_multiplied_by_the_warm_up() -> None:
+    workloads = Workloads(dataclasses.replace(GPU, latency_prompts=(128_000,)), "a")
+    assert max(len(request.prompt) for request in workloads.batch_sweep()) <= 2_000
+
+
+@pytest.mark.parametrize("profile", PROFILES.values())
 def test_baton_and_stock_get_the_same_engines(profile: Profile) -> None:
     config = Config.model_validate(cluster_config(profile, "model", {}))
     for role, pool in config.pools.items():
