@@ -7,9 +7,10 @@ from vllm.models.deepseek_v4.cpu.model import DeepseekV4ForCausalLM
 from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
 
 from deploy.simulator.costs import H200
+from profiles import HOLLOW
 
 # A step with more tokens than the largest batch is a prefill.
-_DECODE_TOKENS = 64
+_DECODE_TOKENS = HOLLOW.engine["max_num_seqs"]
 
 
 class Extension:
