@@ -49,6 +49,18 @@ def three_numbers(text: str) -> tuple[int, ...]:
     return first, second, third
 
 
+def reals(text: str) -> tuple[float, ...]:
+    values = tuple(map(float, text.split(",")))
+    if not all(0 < value < math.inf for value in values):
+        raise ValueError(text)
+    return values
+
+
+def two_reals(text: str) -> tuple[float, ...]:
+    first, second = reals(text)
+    return first, second
+
+
 def setting(text: str) -> tuple[str, Any]:
     key, value = text.split("=", 1)
     try:
@@ -98,6 +110,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--latency-prompts", type=numbers, metavar="TOKENS,...")
     add("--repeats", type=positive, help="of each timing in latency, prefill, steps and checkpoints")
     add("--trace", type=Path, action="append", dest="traces", metavar="FILE", help="for `traces`; repeatable")
+    add("--rates", type=reals, metavar="RATE,...", help="requests a second, for `traces`")
+    add(
+        "--limits",
+        type=two_reals,
+        dest="limits_s",
+        metavar="WAIT,GAP",
+        help="seconds, for `shared` and `traces`",
+    )
     add("--max-model-len", type=positive, metavar="TOKENS")
     add("--overload", type=three_numbers, metavar="REQUESTS,PROMPT,OUTPUT")
     add("--mixed", type=three_numbers, metavar="PROMPT,SHORTEST,LONGEST")

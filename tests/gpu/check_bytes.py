@@ -42,22 +42,23 @@ async def main():
         assert counts["damaged_moves"] == 5
 
         # The router has seen only short answers, so it admits more of these than will fit.
-        before = cluster.metrics()["retractions"]
-        load = asyncio.gather(*(generate(2000, 2000) for _ in range(64)))
-        await eventually(lambda: cluster.metrics()["retractions"] > before, timeout_s=90)
-        with cluster.tap.recording() as records:
+        with cluster.counting() as counts:
             before = cluster.metrics()["retractions"]
-            await eventually(lambda: cluster.metrics()["retractions"] > before + 12, timeout_s=40)
-        load.cancel()
+            load = [asyncio.create_task(generate(2000, 2000)) for _ in range(64)]
+            await eventually(lambda: cluster.metrics()["retractions"] > before, timeout_s=90)
+            with cluster.tap.recording() as records:
+                before = cluster.metrics()["retractions"]
+                await eventually(lambda: cluster.metrics()["retractions"] > before + 12, timeout_s=40)
+            for stream in load:
+                stream.cancel()
+            await asyncio.wait(load)
         # Some were saved before the recording began.
         offered = {record["block"] for record in records if record["event"] == "offered"}
         compared = compare_bytes([record for record in records if record["block"] in offered])
         print("restores:", dict(compared))
         assert compared["restored"] and not compared["different"]
-        metrics = cluster.metrics()
-        print(
-            {name: metrics[name] for name in ("recomputed_tokens", "draft_tokens", "accepted_draft_tokens")}
-        )
+        print({name: counts[name] for name in ("recomputed_tokens", "draft_tokens", "accepted_draft_tokens")})
+        assert not counts["recomputed_tokens"]
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ class TapControl:
     def recording(self):
         """Yields a list that holds the records afterwards."""
         records = []
+        for late in self.folder.glob("*.jsonl"):  # A move that was being hashed as the last recording ended.
+            late.unlink()
         with self.switch("record"):
             yield records
         for path in self.folder.glob("*.jsonl"):
