@@ -22,13 +22,12 @@ class TapControl:
     def recording(self):
         """Yields a list that holds the records afterwards."""
         records = []
-        for late in self.folder.glob("*.jsonl"):  # A move that was being hashed as the last recording ended.
-            late.unlink()
+        for old in self.folder.glob("*.jsonl"):  # Not at the end: a move that is being hashed writes late.
+            old.unlink()
         with self.switch("record"):
             yield records
         for path in self.folder.glob("*.jsonl"):
             records += map(json.loads, path.read_text().splitlines())
-            path.unlink()
 
     def is_holding(self):
         held = self.folder / "held"
