@@ -2,6 +2,7 @@ import signal
 import time
 
 import pytest
+from certificates import Authority
 from redis import Redis
 from services import RedisServer
 
@@ -62,6 +63,17 @@ async def test_a_wrong_password_is_not_repeated(connect, server):
     with pytest.raises(RegistryError, match="password") as error:
         await connect(url=server.url.replace("sesame", "barley")).membership()
     assert "barley" not in str(error.value)
+
+
+async def test_over_tls_the_server_must_be_trusted_and_have_its_name(connect, tmp_path):
+    authority = Authority(tmp_path, "authority")
+    with RedisServer("sesame", tls=authority.issue("redis")) as server:
+        trusting = f"{server.url}?ssl_ca_certs={authority.file}"
+        await connect(url=trusting).publish(MEMBERSHIP)
+        assert await connect(url=trusting).membership() == MEMBERSHIP
+        for url in (server.url, trusting.replace("127.0.0.1", "localhost")):
+            with pytest.raises(RegistryError, match="certificate verify failed"):
+                await connect(url=url).membership()
 
 
 async def test_a_frozen_server_fails_a_call_within_seconds(connect, server):

@@ -18,28 +18,24 @@ import pytest
 
 
 class RedisServer:
-    """On a free loopback port. It saves nothing, so it comes back empty."""
+    """On a free loopback port. It saves nothing, so it comes back empty. `tls` is a certificate and key."""
 
-    def __init__(self, password=None):
+    def __init__(self, password=None, tls=None):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
-        self.url = f"redis://{f':{password}@' if password else ''}127.0.0.1:{self.port}"
-        self._options = ["--requirepass", password] if password else []
+        self.url = (
+            f"{'rediss' if tls else 'redis'}://{f':{password}@' if password else ''}127.0.0.1:{self.port}"
+        )
+        self._options = {"bind": "127.0.0.1", "port": self.port, "save": "", "requirepass": password or ""}
+        if tls:
+            self._options |= {"port": 0, "tls-port": self.port, "tls-auth-clients": "no"}
+            self._options["tls-cert-file"], self._options["tls-key-file"] = tls
 
     def start(self):
         if not shutil.which("redis-server"):
             pytest.skip("redis-server is not installed")
-        command = [
-            "redis-server",
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            str(self.port),
-            "--save",
-            "",
-            *self._options,
-        ]
-        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        options = [word for name, value in self._options.items() for word in (f"--{name}", str(value))]
+        self.process = subprocess.Popen(["redis-server", *options], stdout=subprocess.DEVNULL)
         while True:
             assert self.process.poll() is None, "redis-server has not started"
             with socket.socket() as probe:
