@@ -13,11 +13,12 @@ import pytest
 from chaos import Chaos
 from running import GREEDY, SEEDED, TAPPED, Answer, eventually, job, outgrowing, prompt, running
 from services import RedisServer
-from tapping import compare_bytes
+from tapping import DEADLY_SEED, compare_bytes
 
-from baton import AsyncClient
+from baton import AsyncClient, BatonError
 from baton.v1 import inference_pb2, inference_pb2_grpc
 from router.resume import Claim
+from router.trials import MAX_FAILURES
 
 SUSPECT_S = 4
 OVERLAPPED = {**TAPPED, "async_scheduling": True}
@@ -281,6 +282,23 @@ async def test_nan_takes_a_decoder_out_and_a_damaged_checkpoint_is_passed_over(c
 
     counts = await Streams(cluster, plain).survive(spoil)
     assert (counts["recoveries"], counts["damaged_moves"]) == (4, 1)
+
+
+@pytest.mark.slow
+async def test_a_request_that_kills_its_workers_fails_alone(cluster, plain):
+    await eventually(lambda: len(ready(cluster)) == 2, 180)
+    jobs = [job(240 + number, 300, SEEDED, "bystander") for number in range(4)]
+    seen = [[] for _ in jobs]
+    with cluster.tap.switch("deadly"):
+        bystanders = asyncio.gather(
+            *(cluster.answer(*one, s.append) for one, s in zip(jobs, seen, strict=True))
+        )
+        await eventually(lambda: all(seen))
+        with pytest.raises(BatonError, match=f"{MAX_FAILURES} placements failed in a row"):
+            await cluster.answer(*job(100, 50, {"seed": DEADLY_SEED}))
+        assert await bystanders == plain.answers(jobs)
+    await eventually(lambda: (len(ready(cluster, "prefill")), len(ready(cluster))) == (1, 2), 180)
+    cluster.wait_until_idle()
 
 
 @pytest.mark.slow

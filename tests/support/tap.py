@@ -8,6 +8,7 @@ files in the folder that BATON_TAP names:
     poison   while it exists, a GPU's blocks are filled with NaN before a move, as the CPU's always are
     damage   {"where": "transit" | "retraction" | "boundary" | "unnoticed", "group": N}: spoil a block, once
     hang-PID while it exists, that engine's steps do not end, though its port answers
+    deadly   while it exists, an engine dies over a request that has the seed `DEADLY_SEED`
     nan-PID  while it exists, that engine's pool is filled with NaN before each step
 
 The hashes are of vLLM's own tensor for each layer, so they owe nothing to Baton's idea of the layout.
@@ -21,6 +22,7 @@ import time
 from pathlib import Path
 
 import torch
+from tapping import DEADLY_SEED
 
 from engine.connector import BatonConnector
 from engine.core import Engine
@@ -130,7 +132,14 @@ def step(original, self):
         time.sleep(0.01)
     if (FOLDER / f"nan-{os.getpid()}").exists():
         connector.rows.numpy()[1:] = 0xFF
+    if (FOLDER / "deadly").exists() and any(map(is_deadly, self.scheduler.requests.values())):
+        os._exit(1)
     return original(self)
+
+
+def is_deadly(request):
+    """From its fifth token on, in either pool."""
+    return request.sampling_params.seed == DEADLY_SEED and request.num_output_tokens >= 5
 
 
 @wrap(PoolDestination, "_allocate")

@@ -5,6 +5,8 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
+DEADLY_SEED = 666
+
 
 class TapControl:
     def __init__(self, folder):
