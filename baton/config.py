@@ -264,7 +264,7 @@ class HealthConfig(Section):
     )
     start_s: Real = Field(default=600, ge=1, description="The limit on each short phase of a start.")
     load_s: Real = Field(default=3600, ge=1, description="The limit on loading weights.")
-    compile_s: Real = Field(default=1800, ge=1, description="The limit on compiling, and on warming up.")
+    compile_s: Real = Field(default=7200, ge=1, description="The limit on compiling, and on warming up.")
 
 
 class TracingConfig(Section):

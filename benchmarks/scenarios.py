@@ -17,6 +17,8 @@ Scenario = Callable[[System, Workloads, Result], Awaitable[None]]
 # What is left to compute after a checkpoint or a cached prefix.
 _SHORT_PROMPTS = (10, 40, 125, 250, 500)
 _PREFILL_PROMPTS = 8
+# How many tokens the streams of a batch have to go to their first checkpoint: the least and the most.
+_CHECKPOINTS = {"no checkpoint": (248, 248), "out of step": (16, 232), "all at once": (128, 128)}
 
 
 async def warm_up(system: System, workloads: Workloads, result: Result) -> None:
@@ -65,12 +67,13 @@ async def steps(system: System, workloads: Workloads, result: Result) -> None:
 
 async def checkpoints(system: System, workloads: Workloads, result: Result) -> None:
     """Answers that end before their first checkpoint, in turn with equally long ones that pass it."""
-    steps_ms: dict[bool, list[float]] = {False: [], True: []}
+    steps_ms: dict[str, list[float]] = {name: [] for name in _CHECKPOINTS}
     for _ in range(workloads.profile.repeats):
-        for passing, taken in steps_ms.items():
-            taken += filter(None, [await _step_ms(system, workloads.around_a_checkpoint(passing))])
-    for passing, name in ((False, "without"), (True, "with")):
-        result.figures[f"decode step {name} a checkpoint, ms"] = spread(steps_ms[passing])
+        for name, distances in _CHECKPOINTS.items():
+            steps_ms[name] += filter(
+                None, [await _step_ms(system, workloads.before_a_checkpoint(*distances))]
+            )
+    result.figures |= {f"{name}: decode step, ms": spread(taken) for name, taken in steps_ms.items()}
 
 
 async def overload(system: System, workloads: Workloads, result: Result) -> None:

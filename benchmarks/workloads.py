@@ -8,7 +8,7 @@ from profiles import BLOCK_TOKENS, Profile
 
 _FIRST_PLAIN_TOKEN = 16
 _MAX_TOKENS_MARGIN = 8
-_BATCH_PROMPT, _SHORTEST_PROMPT = 125, 8
+_BATCH_PROMPT, _CHECKPOINT_OUTPUT = 125, 240
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,11 @@ class Workloads:
         """Short prompts whose answers are long enough to overlap."""
         return [self.request(_BATCH_PROMPT, 2 * self.profile.warm_batch[1]) for _ in range(count)]
 
-    def around_a_checkpoint(self, passing: bool) -> list[Request]:
-        """A full batch of short prompts, whose answers end just before the first block does, or after it."""
-        prompt_tokens = _BATCH_PROMPT if passing else _SHORTEST_PROMPT
-        output_tokens = BLOCK_TOKENS - 2 * _SHORTEST_PROMPT
-        return [self.request(prompt_tokens, output_tokens) for _ in range(max(self.profile.batches))]
+    def before_a_checkpoint(self, least_tokens: int, most_tokens: int) -> list[Request]:
+        """A full batch with full windows, whose prompts end this far before the end of their second block."""
+        count = max(self.profile.batches)
+        distances = (least_tokens + (most_tokens - least_tokens) * number // count for number in range(count))
+        return [self.request(2 * BLOCK_TOKENS - distance, _CHECKPOINT_OUTPUT) for distance in distances]
 
     def batch_sweep(self) -> list[Request]:
         """Short prompts that decode together and end one by one, so that the batch passes every size."""

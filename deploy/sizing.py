@@ -13,8 +13,8 @@ BLOCK_TOKENS = 256
 # One layer's page in each cache.
 _WINDOW_PAGE, _C4_PAGES, _C128_PAGE = 37_440, 37_440 + 8_640, 1_728
 _C4_STATE_PAGES, _C128_STATE_PAGE = 32_832 + 8_640, 32_832
-# The CUDA context, the libraries' workspaces and the graphs.
-_FIXED_BYTES = 1.5 * GIB
+# The CUDA context, the libraries' workspaces and the graphs, as seen on an H200.
+_FIXED_BYTES = 2.5 * GIB
 _NCCL_BYTES = 1.5 * GIB
 # A step's activations, for each token and each of the model's hidden dimensions.
 _ACTIVATION_BYTES = 100

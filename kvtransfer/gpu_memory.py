@@ -8,8 +8,10 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from cuda.bindings import runtime
 
 from kvtransfer import network
+from kvtransfer.errors import MoveError
 from kvtransfer.layout import Span
 from kvtransfer.memory import WORD_BYTES, Bytes, checksum_weights
 
@@ -48,10 +50,12 @@ class GpuMemory:
         self.gpu: int | None = rows.device.index
         self._device = rows.device
         _prefer_nearest_cards(rows.device)
-        self._bytes, self._words = rows.view(-1), rows.view(torch.int32)
+        self._words = rows.view(torch.int32)
         # Two streams, so that a long save does not hold up the checksums of a hand-off.
         self._sums = torch.cuda.Stream(rows.device, priority=-1)
         self._copies = torch.cuda.Stream(rows.device)
+        self._order = runtime.cudaMemcpyAttributes()
+        self._order.srcAccessOrder = runtime.cudaMemcpySrcAccessOrder.cudaMemcpySrcAccessOrderStream
         with torch.cuda.stream(self._sums):
             self._weights = torch.from_numpy(checksum_weights(rows.shape[1]).view(np.int64)).to(rows.device)
         self.checksums([(0, WORD_BYTES)])  # Compile now rather than under the first request.
@@ -75,10 +79,20 @@ class GpuMemory:
         torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(host.ctypes.data))
 
     def copy(self, host: Bytes, spans: Sequence[Span], outward: bool) -> None:
-        mapped = torch.from_numpy(host)
-        source, destination = (self._bytes, mapped) if outward else (mapped, self._bytes)
-        # The pool was made in inference mode, which is a property of the thread.
-        with torch.inference_mode(), torch.cuda.stream(self._copies):
-            for span in spans:
-                destination[span.written].copy_(source[span.read], non_blocking=True)
+        """In one call. A call for each span would wait for the engine's thread to let go of the GIL."""
+        pool, store = (self.address, self.size_bytes), (host.ctypes.data, host.nbytes)
+        (source, readable), (destination, writable) = (pool, store) if outward else (store, pool)
+        if any(span.read.stop > readable or span.written.stop > writable for span in spans):
+            raise MoveError("a block lies outside its place")
+        (error,) = runtime.cudaMemcpyBatchAsync(
+            [destination + span.destination for span in spans],
+            [source + span.source for span in spans],
+            [span.length for span in spans],
+            len(spans),
+            [self._order],
+            [0],
+            1,
+            self._copies.cuda_stream,
+        )
+        torch.cuda.check_error(int(error))
         self._copies.synchronize()

@@ -14,7 +14,6 @@ from deploy.check import check
 from deploy.cli import app
 from deploy.simulator.costs import V4_FLASH
 from deploy.sizing import GIB, Sizing
-from engine.defaults import engine_arguments
 from engine.models import resolve_model
 
 ROOT = Path(__file__).parents[2]
@@ -59,10 +58,15 @@ def local(path, models):
     return config.model_copy(update={"model": models[config.model.rpartition("-")[2].lower()]})
 
 
-def test_the_arithmetic_gives_what_a_gpu_has_shown():
-    sizing = Sizing(
-        FLASH | {"n_routed_experts": 32}, "decode", engine_arguments(Config(), "decode", cpu=False)
-    )
+@pytest.mark.parametrize(
+    ("role", "batch_tokens", "pool_gib", "used_mib"),
+    [("prefill", 8192, 8, 40_480), ("decode", 1024, 2, 31_312)],
+)
+def test_the_arithmetic_gives_what_a_gpu_has_shown(role, batch_tokens, pool_gib, used_mib):
+    engine = {"max_num_batched_tokens": batch_tokens, "max_num_seqs": 64}
+    sizing = Sizing(FLASH | {"n_routed_experts": 32}, role, engine)
+    used_gib = (sizing.weights_bytes + sizing.scratch_bytes) / GIB + pool_gib
+    assert used_gib == pytest.approx(used_mib / 1024, rel=0.02)
     assert sizing.weights_bytes / GIB == pytest.approx(25.8, rel=0.01)
     assert sizing.layout.row_bytes == V4_FLASH.row_bytes
     assert sizing.layout.footprint(2) == V4_FLASH.footprint(2)

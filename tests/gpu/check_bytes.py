@@ -42,16 +42,16 @@ async def main():
         assert counts["damaged_moves"] == 5
 
         # The router has seen only short answers, so it admits more of these than will fit.
-        with cluster.counting() as counts:
-            before = cluster.metrics()["retractions"]
-            load = [asyncio.create_task(generate(2000, 2000)) for _ in range(64)]
-            await eventually(lambda: cluster.metrics()["retractions"] > before, timeout_s=90)
-            with cluster.tap.recording() as records:
-                before = cluster.metrics()["retractions"]
-                await eventually(lambda: cluster.metrics()["retractions"] > before + 12, timeout_s=40)
-            for stream in load:
-                stream.cancel()
-            await asyncio.wait(load)
+        before = cluster.metrics()
+        load = [asyncio.create_task(generate(2000, 2000)) for _ in range(64)]
+        await eventually(lambda: cluster.metrics()["retractions"] > before["retractions"], timeout_s=90)
+        with cluster.tap.recording() as records:
+            enough = cluster.metrics()["retractions"] + 12
+            await eventually(lambda: cluster.metrics()["retractions"] > enough, timeout_s=40)
+        counts = cluster.metrics() - before
+        for stream in load:
+            stream.cancel()
+        await asyncio.wait(load)
         # Some were saved before the recording began.
         offered = {record["block"] for record in records if record["event"] == "offered"}
         compared = compare_bytes([record for record in records if record["block"] in offered])
@@ -59,6 +59,7 @@ async def main():
         assert compared["restored"] and not compared["different"]
         print({name: counts[name] for name in ("recomputed_tokens", "draft_tokens", "accepted_draft_tokens")})
         assert not counts["recomputed_tokens"]
+        await eventually(cluster.is_idle, timeout_s=120)  # The prefill worker may be compiling a kernel.
 
 
 if __name__ == "__main__":
