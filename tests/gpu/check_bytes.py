@@ -43,7 +43,7 @@ async def main():
 
         # The router has seen only short answers, so it admits more of these than will fit.
         before = cluster.metrics()
-        load = [asyncio.create_task(generate(2000, 2000)) for _ in range(64)]
+        load = [asyncio.create_task(generate(2000, 2000)) for _ in range(64 * len(cluster.workers("decode")))]
         await eventually(lambda: cluster.metrics()["retractions"] > before["retractions"], timeout_s=90)
         with cluster.tap.recording() as records:
             enough = cluster.metrics()["retractions"] + 12
