@@ -1,6 +1,7 @@
 """One answer's way through a client's routers: what it has so far, and whether to call again."""
 
 import time
+from collections import deque
 
 import grpc
 
@@ -18,10 +19,16 @@ class Attempts:
         self._resume = Resume()
         self.finished = self._has_begun = False
         self._failures, self._failing_since_s = 0, 0.0
+        # Of the latest failures. A router that is down must not hide why another has refused.
+        self._causes = deque[str](maxlen=routers)
 
     @property
     def timeout_s(self) -> float | None:
         return None if self._deadline_s is None else self._deadline_s - time.monotonic()
+
+    @property
+    def cause(self) -> str:
+        return "; ".join(dict.fromkeys(self._causes))
 
     def received(self, response: GenerateResponse) -> None:
         resume = self._resume
@@ -30,9 +37,13 @@ class Attempts:
             resume.token = response.resume_token
         self._failures, self._has_begun, self.finished = 0, True, response.HasField("usage")
 
-    def pause_s(self, code: grpc.StatusCode, final: bool) -> float | None:
+    def pause_s(self, code: grpc.StatusCode, message: str, final: bool) -> float | None:
         """How long to wait before calling the next router, or None to give up."""
-        if code != grpc.StatusCode.UNAVAILABLE or final:
+        final |= code != grpc.StatusCode.UNAVAILABLE
+        if final or not self._failures:
+            self._causes.clear()
+        self._causes.append(message)
+        if final:
             return None
         if not self._failures:
             self._failing_since_s = time.monotonic()

@@ -271,7 +271,8 @@ def _pause_s(attempts: Attempts, error: grpc.RpcError) -> float:
     """How long to wait before the next router. Raises if it is not worth calling."""
     trailers = dict(cast(Iterable[tuple[str, str]], error.trailing_metadata() or ()))
     pushback_ms = int(trailers.get(RETRY_TRAILER, 0))
-    if (pause_s := attempts.pause_s(error.code(), final=pushback_ms < 0)) is None:
+    message = error.details() or error.code().name
+    if (pause_s := attempts.pause_s(error.code(), message, final=pushback_ms < 0)) is None:
         retry_after_s = pushback_ms / 1000 if pushback_ms > 0 else None
-        raise BatonError(error.code(), error.details() or error.code().name, retry_after_s) from None
+        raise BatonError(error.code(), attempts.cause, retry_after_s) from None
     return pause_s

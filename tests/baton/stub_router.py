@@ -34,6 +34,8 @@ class StubRouter(inference_pb2_grpc.InferenceServiceServicer, admin_pb2_grpc.Adm
         context.add_callback(self.call_ended.set)
         if request.text == "refuse":
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the prompt is too long")
+        if request.text == "outage":
+            context.abort(grpc.StatusCode.UNAVAILABLE, "no prefill worker is alive")
         if request.text in ("cut", "give up") and not request.HasField("resume"):
             yield inference_pb2.GenerateResponse(text="手", token_ids=[7], resume_token=b"first")
             yield inference_pb2.GenerateResponse(text="!", token_ids=[8, 9], resume_token=b"second")

@@ -112,6 +112,20 @@ def test_a_new_call_tries_each_router_once(router):
         list(client.generate("hi"))
 
 
+@pytest.mark.parametrize(
+    ("order", "prompt", "message"),
+    [
+        (1, "outage", "^no prefill worker is alive; failed to connect"),
+        (-1, "refuse", "^the prompt is too long$"),
+    ],
+)
+def test_a_router_that_is_down_does_not_hide_anothers_refusal(router, order, prompt, message):
+    with StubRouter() as gone:
+        pass
+    with Client([router.address, gone.address][::order]) as client, pytest.raises(BatonError, match=message):
+        list(client.generate(prompt))
+
+
 def test_ignores_proxy_variables(router, monkeypatch):
     with StubRouter() as not_a_proxy:
         for name in ("no_proxy", "no_grpc_proxy"):

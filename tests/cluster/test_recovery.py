@@ -273,6 +273,15 @@ async def test_the_client_resumes_through_another_router_which_adopts_the_stream
     assert counts["recomputed_tokens"] == 0 and counts["computed_tokens/prefill"] == 240
 
 
+async def test_a_short_run_of_chaos_loses_and_changes_no_stream(cluster, redis):
+    await eventually(lambda: list(cluster.states("router").values()).count("ready") == 2, 120)
+    faults = [("freeze", "redis"), ("freeze", "prefill"), ("kill", "store"), ("kill", "decode")]
+    faults += [("freeze", "router"), ("drain", "router")]
+    counts = await Chaos(cluster, redis, seed=0, longest_freeze_s=SUSPECT_S + 2).run(faults)
+    assert counts["exact"] >= 4 and counts["lost"] == counts["changed"] == 0
+    await eventually(lambda: cluster.members() and cluster.is_idle(), 120)
+
+
 @pytest.mark.slow
 async def test_nan_takes_a_decoder_out_and_a_damaged_checkpoint_is_passed_over(cluster, plain):
     async def spoil(busy, _):
@@ -299,13 +308,3 @@ async def test_a_request_that_kills_its_workers_fails_alone(cluster, plain):
         assert await bystanders == plain.answers(jobs)
     await eventually(lambda: (len(ready(cluster, "prefill")), len(ready(cluster))) == (1, 2), 180)
     cluster.wait_until_idle()
-
-
-@pytest.mark.slow
-async def test_a_short_run_of_chaos_loses_and_changes_no_stream(cluster, redis):
-    await eventually(lambda: set(cluster.states("router").values()) == {"ready"}, 120)
-    faults = [("kill", "prefill"), ("freeze", "redis"), ("kill", "store"), ("freeze", "router")]
-    faults += [("freeze", "decode"), ("drain", "router")]
-    counts = await Chaos(cluster, redis, seed=0, longest_freeze_s=SUSPECT_S + 2).run(faults)
-    assert counts["exact"] >= 4 and counts["lost"] == counts["changed"] == 0
-    await eventually(cluster.is_idle)

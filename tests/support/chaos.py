@@ -53,6 +53,7 @@ class Chaos:
         self.random, self.longest_freeze_s = random.Random(seed), longest_freeze_s
         self.addresses = [router.grpc_address for router in cluster.client.status().routers]
         self.counts, self.longest_pause_s = Counter(), 0
+        self.flowing = asyncio.Event()
 
     async def run(self, faults):
         """`faults` is a list of pairs from FAULTS. Returns the counts, with those of "lost" and "changed"."""
@@ -63,6 +64,8 @@ class Chaos:
             try:
                 for verb, kind in faults:
                     await asyncio.sleep(self.random.uniform(1, 4))
+                    self.flowing.clear()  # A fault proves nothing while no stream runs.
+                    await asyncio.wait_for(self.flowing.wait(), 300)
                     await self._inject(verb, kind)
             finally:
                 ending.set()
@@ -74,6 +77,7 @@ class Chaos:
         try:
             async for response in client.generate(one[0], timeout=600, **one[1]):
                 responses.append(response)
+                self.flowing.set()
                 self.longest_pause_s = max(
                     self.longest_pause_s, time.monotonic() - (last_s or time.monotonic())
                 )
