@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from vllm.entrypoints.generate.base.protocol import DeltaMessage, FunctionCall
 from vllm.parser.deepseek_v4 import DSML_THINK_END, DSML_THINK_START, DeepSeekV4Parser
-from vllm.parser.engine.events import SemanticEvent
+from vllm.parser.engine.events import EventType, SemanticEvent
 from vllm.parser.engine.parser_engine_config import ParserState
 from vllm.tool_parsers.deepseekv4_engine_tool_parser import DeepSeekV4EngineToolParser
 
@@ -26,6 +26,7 @@ class V4Parser(DeepSeekV4Parser):
     tool_parser_cls = DeepSeekV4EngineToolParser  # vLLM returns calls only if there is one.
     # The end of the text, while it may become a tag.
     _held: str
+    _deferred_content: str
     # Tokens that have been looked at, and those of them that were reasoning.
     _counted: int
     _thought: int
@@ -110,9 +111,21 @@ class V4Parser(DeepSeekV4Parser):
             events += engine.feed(self._held, ())
         return events
 
+    def _events_to_delta(self, events: list[SemanticEvent], finished: bool = False) -> DeltaMessage | None:
+        """Text that was held back goes first. vLLM passes it over in a delta that has a call."""
+        if self._deferred_content:
+            events = [SemanticEvent(EventType.TEXT_CHUNK, self._deferred_content), *events]
+            self._deferred_content = ""
+        return super()._events_to_delta(events, finished)
+
+    def _strip_trailing_reasoning(self, delta: DeltaMessage | None) -> DeltaMessage | None:
+        """White space that ends the reasoning stays held back, since the model may reason again."""
+        return super()._strip_trailing_reasoning(delta) if delta and delta.reasoning else delta
+
     def _is_plain(self, text: str) -> bool:
         """Nothing is held back, nor would any of this be. Most tokens are so, and can skip the parser."""
-        is_holding = self._engine._lexer.buffer or self._deferred_reasoning or self._deferred_content
+        deferred = self._deferred_reasoning if self._engine.state is ParserState.REASONING else ""
+        is_holding = self._engine._lexer.buffer or deferred or self._deferred_content
         return not (is_holding or "<" in text or text[-1].isspace())
 
     def _opens_call(self, tag: str) -> bool:

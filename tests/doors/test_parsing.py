@@ -70,6 +70,8 @@ def test_an_argument_arrives_as_generated(parse, value):
         (f"Hm.{markup(CALLS)}", ("Hm.", "", as_generated(CALLS))),
         (f"</think>a{EOS}b </｜DSML｜invoke>c<｜DSML｜other>", ("", "ab c", [])),
         ("</think>1 <", ("", "1 <", [])),
+        (f"</think> <{markup(CALLS).strip()}", ("", " <", as_generated(CALLS))),
+        ("a </think>b<think>c </think>d", ("a c", "bd", [])),
     ],
 )
 def test_unusual_answers(parse, answer, expected):
