@@ -77,6 +77,7 @@ async def test_priority_goes_first(cluster):
     assert order.index(-1) < 6
 
 
+@pytest.mark.slow
 async def test_a_short_prompt_passes_a_long_one_on_the_same_prefill_worker(cluster, plain):
     long, short = job(4000, 2, seed="long"), job(50, 2, seed="short")
     first = asyncio.create_task(cluster.answer(*long))

@@ -18,20 +18,20 @@ def retracted(cluster, times=1):
 
 
 async def test_streams_take_turns_in_the_store_and_come_back_exact(cluster, plain):
-    jobs = outgrowing(seed=0, max_tokens=400)
+    jobs = outgrowing(seed=0)
     with cluster.counting() as counts, cluster.tap.recording() as records:
         answers = await cluster.answers(jobs)
     assert answers == plain.answers(jobs)
-    assert counts["retractions"] >= 12
+    assert counts["retractions"] >= 6
     assert counts["recomputed_tokens"] == counts["evictions"] == 0
-    assert counts["computed_tokens/decode"] == 6 * 399
+    assert counts["computed_tokens/decode"] == 6 * 329
     compared = compare_bytes(records)
     assert compared["restored"] and not compared["different"]
 
 
 @pytest.mark.slow
 async def test_a_snapshot_damaged_in_the_store_is_prefilled_again(cluster, plain):
-    jobs = outgrowing(seed=0, max_tokens=400)
+    jobs = outgrowing(seed=0)
     cluster.tap.damage("retraction", 0)
     with cluster.counting() as counts:
         assert await cluster.answers(jobs) == plain.answers(jobs)

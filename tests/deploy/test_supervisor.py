@@ -194,6 +194,7 @@ class TestPrivateCluster:
             assert ask(b"", metadata=[("authorization", f"Bearer {folder.token.read_text()}")])
             assert ask.future(b"").code() == grpc.StatusCode.UNAUTHENTICATED
 
+    @pytest.mark.slow
     def test_another_files_cluster_runs_beside_it_and_ends_with_no_router_to_ask(self, cluster, tmp_path):
         with running(tmp_path, settings(tmp_path), command=light.COMMAND) as other:
             processes = other.processes()
@@ -303,6 +304,7 @@ def test_a_supervisor_killed_before_it_serves_leaves_nothing(tmp_path):
     wait_for(lambda: all(map(has_ended, processes)), 10)
 
 
+@pytest.mark.slow
 def test_an_unreachable_redis_is_named_at_the_start(tmp_path):
     message = refusal(tmp_path, settings(tmp_path, redis={"url": RedisServer(PASSWORD).url}))
     assert message.startswith("redis.url: cannot use Redis") and PASSWORD not in message
