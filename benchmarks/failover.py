@@ -51,6 +51,12 @@ async def kill(system: System, workloads: Workloads, result: Result) -> None:
     await _lose_decoder(system, workloads, result, kill=True)
 
 
+async def shrink(system: System, workloads: Workloads, result: Result) -> None:
+    """Lets the scenarios that follow compare one decoder with one."""
+    if isinstance(system, Baton):
+        await system.keep_one_decoder()
+
+
 async def _lose_decoder(system: System, workloads: Workloads, result: Result, kill: bool) -> None:
     if isinstance(system, Baton):
         await _move(system, workloads, result, kill)

@@ -108,6 +108,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--retention-interval", type=positive, metavar="TOKENS", help="between stock-tuned's checkpoints")
     add("--decoders", type=positive, help="Baton's; drain and kill need 2")
     add("--latency-prompts", type=numbers, metavar="TOKENS,...")
+    add("--clients", type=numbers, metavar="COUNT,...", help="for `shared`")
     add("--repeats", type=positive, help="of each timing in latency, prefill, steps and checkpoints")
     add("--trace", type=Path, action="append", dest="traces", metavar="FILE", help="for `traces`; repeatable")
     add("--rates", type=reals, metavar="RATE,...", help="requests a second, for `traces`")

@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 
 import replay
-from failover import drain, kill
+from failover import drain, kill, shrink
 from measures import Figures, Trace, full_batch_step_ms, latency_figures, load_figures, spread
 from report import Result
 from reuse import conversation, shared
@@ -96,6 +96,7 @@ SCENARIOS: dict[str, Scenario] = {
     "traces": replay.traces,
     "drain": drain,
     "kill": kill,
+    "shrink": shrink,
 }
 
 

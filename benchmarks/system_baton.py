@@ -117,6 +117,15 @@ class Baton(System):
         while any(w.id == decoder.id and w.running for w in (await self._client.status()).workers):  # noqa: ASYNC110
             await asyncio.sleep(0.005)
 
+    async def keep_one_decoder(self) -> None:
+        assert self._client
+        await self._client.scale("decode", 1)
+        while True:
+            workers = (await self._client.status()).workers
+            if [w.state for w in workers if w.role == "decode" and w.state != "dead"] == ["ready"]:
+                return
+            await asyncio.sleep(0.1)
+
     async def _decoders_when(self, condition: Callable[[list[WorkerStatus]], bool]) -> list[WorkerStatus]:
         assert self._client
         while True:
