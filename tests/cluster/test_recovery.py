@@ -214,10 +214,10 @@ def routers(cluster):
 def test_a_stop_string_is_found_across_the_cut(cluster, plain):
     from vllm.sampling_params import SamplingParams
 
-    sampling = {"max_tokens": 400, "seed": 21, "ignore_eos": True}
+    sampling = {"max_tokens": 80, "seed": 21, "ignore_eos": True}
     ids = plain.outputs(["Once"], [sampling])[0].outputs[0].token_ids
     decode = plain.llm.get_tokenizer().decode
-    cut = next(n for n in range(20, 300) if (text := decode(ids[n - 2 : n + 2])).isascii() and len(text) > 6)
+    cut = next(n for n in range(20, 70) if (text := decode(ids[n - 2 : n + 2])).isascii() and len(text) > 6)
     sampling["stop"] = [decode(ids[cut - 2 : cut + 2])]
     expected = plain.llm.generate(["Once"], SamplingParams(**sampling), use_tqdm=False)[0].outputs[0]
     assert len(expected.token_ids) == cut + 2
