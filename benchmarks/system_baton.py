@@ -45,6 +45,10 @@ def cluster_config(profile: Profile, model: str, extra_engine: Mapping[str, Any]
     return {"model": model, **pools, "store": {"bytes": profile.store}, "router": router}
 
 
+def _ready(workers: list[WorkerStatus]) -> list[WorkerStatus]:
+    return [worker for worker in workers if worker.state == "ready"]
+
+
 class Baton(System):
     def __init__(self, rig: Rig, extra_engine: Mapping[str, Any]) -> None:
         super().__init__("baton", rig)
@@ -98,14 +102,14 @@ class Baton(System):
     @asynccontextmanager
     async def one_decoder(self) -> AsyncIterator[WorkerStatus]:
         """Yields the decoder that gets every new stream, since the other is frozen meanwhile."""
-        busy, other = await self._decoders_when(lambda ready: len(ready) == 2)
+        busy, other = await self._ready_decoders(2)
         os.kill(other.pid, signal.SIGSTOP)
         try:
-            await self._decoders_when(lambda ready: len(ready) == 1)
+            await self._ready_decoders(1)
             yield busy
         finally:
             os.kill(other.pid, signal.SIGCONT)
-        await self._decoders_when(lambda ready: len(ready) == 2)
+        await self._ready_decoders(2)
 
     async def take_out(self, decoder: WorkerStatus, *, kill: bool) -> None:
         """Returns when no more tokens can come from it."""
@@ -114,25 +118,29 @@ class Baton(System):
             os.kill(decoder.pid, signal.SIGKILL)
         else:
             await self._client.drain(decoder.id)
-        while any(w.id == decoder.id and w.running for w in (await self._client.status()).workers):  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
+        await self._decoders_when(
+            lambda decoders: not any(w.id == decoder.id and w.running for w in decoders), poll_s=0.005
+        )
 
     async def keep_one_decoder(self) -> None:
         assert self._client
         await self._client.scale("decode", 1)
-        while True:
-            workers = (await self._client.status()).workers
-            if [w.state for w in workers if w.role == "decode" and w.state != "dead"] == ["ready"]:
-                return
-            await asyncio.sleep(0.1)
+        await self._decoders_when(
+            lambda decoders: [w.state for w in decoders if w.state != "dead"] == ["ready"]
+        )
 
-    async def _decoders_when(self, condition: Callable[[list[WorkerStatus]], bool]) -> list[WorkerStatus]:
+    async def _ready_decoders(self, count: int) -> list[WorkerStatus]:
+        return _ready(await self._decoders_when(lambda decoders: len(_ready(decoders)) == count))
+
+    async def _decoders_when(
+        self, condition: Callable[[list[WorkerStatus]], bool], poll_s: float = 0.1
+    ) -> list[WorkerStatus]:
         assert self._client
         while True:
             workers = (await self._client.status()).workers
-            if condition(ready := [w for w in workers if (w.role, w.state) == ("decode", "ready")]):
-                return ready
-            await asyncio.sleep(0.1)
+            if condition(decoders := [w for w in workers if w.role == "decode"]):
+                return decoders
+            await asyncio.sleep(poll_s)
 
     async def counters(self) -> Counter[str]:
         names = [_BYTES, *_COUNTS.values()]
