@@ -22,7 +22,7 @@ async def test_streams_take_turns_in_the_store_and_come_back_exact(cluster, plai
     with cluster.counting() as counts, cluster.tap.recording() as records:
         answers = await cluster.answers(jobs)
     assert answers == plain.answers(jobs)
-    assert counts["retractions"] >= 6
+    assert counts["retractions"] >= 12
     assert counts["recomputed_tokens"] == counts["evictions"] == 0
     assert counts["computed_tokens/decode"] == 6 * 329
     compared = compare_bytes(records)
