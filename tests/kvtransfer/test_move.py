@@ -1,6 +1,8 @@
 """Moves over real NIXL, gRPC and shared memory, between pools of random bytes."""
 
 import asyncio
+import os
+import socket
 import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager
@@ -8,6 +10,7 @@ from types import SimpleNamespace
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 from running import eventually
 
@@ -244,6 +247,20 @@ async def test_a_dead_place_fails_moves_and_is_unmapped(source, store):
             pass
     await asyncio.sleep(0.2)
     assert not source.rank._mapped
+
+
+async def test_a_store_stays_mapped_when_only_its_link_breaks_and_not_once_it_dies(source, store):
+    await source.peers.attach(store.address)
+    (arena,) = source.rank._mapped.values()
+    port = int(store.address.rpartition(":")[2])
+    (link,) = (link for link in psutil.Process().net_connections() if link.raddr and link.raddr.port == port)
+    with socket.socket(fileno=os.dup(link.fd)) as connection:
+        connection.shutdown(socket.SHUT_RDWR)
+    await asyncio.sleep(0.2)
+    async with source.saved(store.address):
+        assert [mapped is arena for mapped in source.rank._mapped.values()] == [True]
+    store.kill()
+    await eventually(lambda: not source.rank._mapped)
 
 
 async def test_a_place_that_was_out_of_reach_stays_attached_when_its_old_reader_ends(source, destination):
