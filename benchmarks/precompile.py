@@ -1,34 +1,34 @@
 """Compiles V4-Flash's kernels for every step size of the `gpu` profile, on many cores at once."""
 
+import json
 import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from profiles import FLASH_CONFIG, GPU
 
 os.environ["VLLM_DEEP_GEMM_WARMUP"] = "relax"
 
 # Each holds a CUDA context.
 PROCESSES = 13
 HOPPER_MULTIPROCESSORS = 132
-STEP_TOKENS, HIDDEN = 8192, 4096
+STEP_TOKENS = GPU.batch_tokens["prefill"]
+HIDDEN = json.loads(FLASH_CONFIG.read_text())["hidden_size"]
 WEIGHTS = ((1536, 4096), (32768, 1024), (4096, 2048), (4096, 4096), (4096, 8192), (8192, 1024))
 
 
-def _fp8(*shape: int) -> object:
-    import torch
-
+def _fp8(*shape: int) -> torch.Tensor:
     return torch.zeros(*shape, device="cuda", dtype=torch.uint8).view(torch.float8_e4m3fn)
 
 
-def _scales(*shape: int) -> object:
-    import torch
-
+def _scales(*shape: int) -> torch.Tensor:
     return torch.zeros(*shape, device="cuda")
 
 
 def _release() -> None:
-    import torch
-
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
 

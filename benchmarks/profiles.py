@@ -14,7 +14,7 @@ MIB, GIB = 1 << 20, 1 << 30
 BLOCK_TOKENS = 256
 
 # DeepSeek's configuration of V4-Flash, as kept in ai-dynamo/aiconfigurator.
-_FLASH_CONFIG = Path(__file__).with_name("deepseek-v4-flash.json")
+FLASH_CONFIG = Path(__file__).with_name("deepseek-v4-flash.json")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Profile:
             return resolve_model(TINY_MODEL)
         folder = scratch / "model"
         folder.mkdir()
-        config = json.loads(_FLASH_CONFIG.read_text()) | {"n_routed_experts": self.experts}
+        config = json.loads(FLASH_CONFIG.read_text()) | {"n_routed_experts": self.experts}
         (folder / "config.json").write_text(json.dumps(config))
         return str(folder)
 

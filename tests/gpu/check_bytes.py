@@ -1,6 +1,6 @@
 """Compares moved bytes with their source in a running GPU cluster of the benchmark's `gpu` profile.
 
-The cluster must have `tap` loaded; docs/benchmarks.md has the command.
+The cluster must have two decoders and `tap` loaded; docs/benchmarks.md has the command.
 """
 
 import asyncio
@@ -11,6 +11,12 @@ from running import Cluster, eventually
 from tapping import TapControl, compare_bytes
 
 from baton import AsyncClient
+
+
+def compare_offered(records):
+    """Leaves out the blocks that were saved before the recording began."""
+    offered = {record["block"] for record in records if record["event"] == "offered"}
+    return compare_bytes([record for record in records if record["block"] in offered])
 
 
 async def main():
@@ -52,14 +58,22 @@ async def main():
         for stream in load:
             stream.cancel()
         await asyncio.wait(load)
-        # Some were saved before the recording began.
-        offered = {record["block"] for record in records if record["event"] == "offered"}
-        compared = compare_bytes([record for record in records if record["block"] in offered])
-        print("restores:", dict(compared))
+        print("restores:", dict(compared := compare_offered(records)))
         assert compared["restored"] and not compared["different"]
         print({name: counts[name] for name in ("recomputed_tokens", "draft_tokens", "accepted_draft_tokens")})
         assert not counts["recomputed_tokens"]
         await eventually(cluster.is_idle, timeout_s=120)  # The prefill worker may be compiling a kernel.
+
+        before = cluster.metrics()
+        load = [asyncio.create_task(generate(2000 + 85 * number, 1000)) for number in range(4)]
+        await eventually(lambda: sum(worker.running for worker in cluster.workers("decode")) == len(load))
+        with cluster.tap.recording() as records:
+            await client.drain(max(cluster.workers("decode"), key=lambda worker: worker.running).id)
+            await asyncio.gather(*load)
+        counts = cluster.metrics() - before
+        print(counts["migrations"], "migrations:", dict(compared := compare_offered(records)))
+        assert counts["migrations"] and compared and not compared["different"]
+        assert not counts["recomputed_tokens"]
 
 
 if __name__ == "__main__":
