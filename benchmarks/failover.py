@@ -9,7 +9,7 @@ from itertools import pairwise
 from measures import Figures, Trace
 from profiles import BLOCK_TOKENS
 from report import Result
-from system import System
+from system import CACHED, System
 from system_baton import Baton
 from workloads import Request, Workloads
 
@@ -81,26 +81,31 @@ async def _move(baton: Baton, workloads: Workloads, result: Result, kill: bool) 
 
 async def _send_again(system: System, workloads: Workloads, result: Result) -> None:
     """What a proxy can do. It learns of the loss at once, and has an empty decoder at hand."""
-    streams = _Streams(system, workloads.failover())
+    streams = _Streams(system, requests := workloads.failover())
     try:
         await streams.until_each(lambda trace: len(trace.tokens_s) > _TOKENS_BEFORE)
         for label, cold in (("warm P", False), ("cold P", True)):
-            cut_s, old = time.perf_counter(), streams.traces
+            before, cut_s, old = await system.counters(), time.perf_counter(), streams.traces
             await streams.close()
-            streams = _Streams(system, [_continued(trace, cold) for trace in old])
+            streams = _Streams(system, [_continued(request, cold) for request in requests])
             flowing_s = await streams.flow_after(cut_s)
             times = [a.tokens_s + b.tokens_s for a, b in zip(old, streams.traces, strict=True)]
             result.figures |= _figures(label, times, cut_s, flowing_s)
+            costs = system.costs(await system.counters() - before, streams.traces)
+            result.figures[f"{label}: {CACHED}"] = costs[CACHED]
     finally:
         await streams.close()
 
 
-def _continued(trace: Trace, cold: bool) -> Request:
-    """Any ids stand in for the answer so far. Another first token hides the prompt from P's cache."""
-    (first, *rest), given = trace.request.prompt, len(trace.tokens_s)
-    left = trace.request.max_tokens - given
-    prompt = [first - cold, *rest, *[first] * given]
-    return dataclasses.replace(trace.request, prompt=prompt, output_tokens=left, max_tokens=left)
+def _continued(request: Request, cold: bool) -> Request:
+    """Any ids stand in for the shortest answer so far. Another first token hides the prompt from P's cache.
+
+    The real answers would leave too little of the context, since each round takes thousands of steps.
+    """
+    first, *rest = request.prompt
+    left = request.max_tokens - _TOKENS_BEFORE
+    prompt = [first - cold, *rest, *[first] * _TOKENS_BEFORE]
+    return dataclasses.replace(request, prompt=prompt, output_tokens=left, max_tokens=left)
 
 
 def _figures(label: str, times: list[list[float]], cut_s: float, flowing_s: float) -> Figures:
