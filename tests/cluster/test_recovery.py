@@ -13,7 +13,7 @@ import pytest
 from chaos import Chaos
 from running import GREEDY, SEEDED, TAPPED, Answer, eventually, job, outgrowing, prompt, running
 from services import RedisServer
-from tapping import DEADLY_SEED, compare_bytes
+from tapping import DEADLY_SEED, compare_offered
 
 from baton import AsyncClient, BatonError
 from baton.v1 import inference_pb2, inference_pb2_grpc
@@ -181,8 +181,7 @@ async def test_a_drain_moves_the_cache_and_computes_nothing_again(cluster, plain
             cluster.tap.damage("transit", 3)
             cluster.client.drain(busy.id)
             await eventually(lambda: cluster.states("decode").get(busy.id) not in ("ready", "draining"))
-        offered = {record["block"] for record in records if record["event"] == "offered"}
-        compared.update(compare_bytes([record for record in records if record["block"] in offered]))
+        compared.update(compare_offered(records))
 
     counts = await Streams(cluster, plain).survive(drain)
     assert (counts["migrations"], counts["damaged_moves"], counts["recomputed_tokens"]) == (5, 1, 0)

@@ -8,15 +8,9 @@ import os
 import random
 
 from running import Cluster, eventually
-from tapping import TapControl, compare_bytes
+from tapping import TapControl, compare_bytes, compare_offered
 
 from baton import AsyncClient
-
-
-def compare_offered(records):
-    """Leaves out the blocks that were saved before the recording began."""
-    offered = {record["block"] for record in records if record["event"] == "offered"}
-    return compare_bytes([record for record in records if record["block"] in offered])
 
 
 async def main():

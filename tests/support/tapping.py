@@ -47,3 +47,9 @@ def compare_bytes(records):
     offered = {(r["block"], r["sha256"]) for r in records if r["event"] == "offered"}
     landed = (r for r in records if r["event"] != "offered")
     return Counter(r["event"] if (r["block"], r["sha256"]) in offered else "different" for r in landed)
+
+
+def compare_offered(records):
+    """Leaves out the blocks that were saved before the recording began."""
+    offered = {record["block"] for record in records if record["event"] == "offered"}
+    return compare_bytes([record for record in records if record["block"] in offered])
