@@ -9,6 +9,7 @@ from itertools import pairwise
 from measures import Figures, Trace
 from profiles import BLOCK_TOKENS
 from report import Result
+from sending import counting
 from system import CACHED, System
 from system_baton import Baton
 from workloads import Request, Workloads
@@ -70,13 +71,14 @@ async def _move(baton: Baton, workloads: Workloads, result: Result, kill: bool) 
         await streams.until_each(lambda trace: bool(trace.tokens_s))
     try:
         await streams.until_each(lambda trace: len(trace.tokens_s) > _TOKENS_BEFORE)
-        before, cut_s = await baton.counters(), time.perf_counter()
-        await baton.take_out(decoder, kill=kill)
-        flowing_s = await streams.flow_after(time.perf_counter())
+        async with counting(baton, streams.traces, result.figures, result):
+            cut_s = time.perf_counter()
+            await baton.take_out(decoder, kill=kill)
+            flowing_s = await streams.flow_after(time.perf_counter())
+            times = [trace.tokens_s for trace in streams.traces]
+            result.figures |= _figures("cold P", times, cut_s, flowing_s)
     finally:
         await streams.close()
-    result.figures |= _figures("cold P", [trace.tokens_s for trace in streams.traces], cut_s, flowing_s)
-    result.figures |= baton.costs(await baton.counters() - before, streams.traces)
 
 
 async def _send_again(system: System, workloads: Workloads, result: Result) -> None:
@@ -85,14 +87,15 @@ async def _send_again(system: System, workloads: Workloads, result: Result) -> N
     try:
         await streams.until_each(lambda trace: len(trace.tokens_s) > _TOKENS_BEFORE)
         for label, cold in (("warm P", False), ("cold P", True)):
-            before, cut_s, old = await system.counters(), time.perf_counter(), streams.traces
-            await streams.close()
-            streams = _Streams(system, [_continued(request, cold) for request in requests])
-            flowing_s = await streams.flow_after(cut_s)
-            times = [a.tokens_s + b.tokens_s for a, b in zip(old, streams.traces, strict=True)]
-            result.figures |= _figures(label, times, cut_s, flowing_s)
-            costs = system.costs(await system.counters() - before, streams.traces)
-            result.figures[f"{label}: {CACHED}"] = costs[CACHED]
+            costs: Figures = {}
+            async with counting(system, (), costs, result):
+                cut_s, old = time.perf_counter(), streams.traces
+                await streams.close()
+                streams = _Streams(system, [_continued(request, cold) for request in requests])
+                flowing_s = await streams.flow_after(cut_s)
+                times = [a.tokens_s + b.tokens_s for a, b in zip(old, streams.traces, strict=True)]
+                result.figures |= _figures(label, times, cut_s, flowing_s)
+            result.figures[f"{label}: {CACHED}"] = costs.get(CACHED)
     finally:
         await streams.close()
 
