@@ -15,7 +15,7 @@ os.environ["VLLM_DEEP_GEMM_WARMUP"] = "relax"
 # Each holds a CUDA context.
 PROCESSES = 13
 HOPPER_MULTIPROCESSORS = 132
-STEP_TOKENS = GPU.batch_tokens["prefill"]
+STEP_TOKENS = GPU.roles["prefill"]["max_num_batched_tokens"]
 HIDDEN = json.loads(FLASH_CONFIG.read_text())["hidden_size"]
 WEIGHTS = ((1536, 4096), (32768, 1024), (4096, 2048), (4096, 4096), (4096, 8192), (8192, 1024))
 

@@ -5,16 +5,27 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from baton.config import TINY_MODEL, Role
+from engine.defaults import PREFILL_GRAPH_TOKENS
 from engine.models import resolve_model
 
 MIB, GIB = 1 << 20, 1 << 30
 BLOCK_TOKENS = 256
+_BATCHES = (1, 16, 64)
 
 # DeepSeek's configuration of V4-Flash, as kept in ai-dynamo/aiconfigurator.
 FLASH_CONFIG = Path(__file__).with_name("deepseek-v4-flash.json")
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The start of a trace. What it leaves open, the profile says."""
+
+    path: Path
+    requests: int | None = None
+    rates: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -22,8 +33,8 @@ class Profile:
     name: str
     experts: int | None  # of V4-Flash with dummy weights; None means tiny-v4
     environment: Mapping[str, str]
-    engine: Mapping[str, Any]  # vLLM's arguments for both roles
-    batch_tokens: Mapping[Role, int]
+    engine: Mapping[str, Any]  # vLLM's arguments for every engine
+    roles: Mapping[Role | Literal["combined"], Mapping[str, Any]]  # and each one's own
     prefill_pool: int
     decode_pool: int
     store: int
@@ -46,12 +57,12 @@ class Profile:
     warm_batch: tuple[int, int]  # requests, and enough output tokens for them to decode together
     rates: tuple[float, ...]  # requests a second at which a trace is replayed
     trace_requests: int
-    traces: Sequence[Path] = ()
+    traces: Sequence[Slice] = ()
     retention_interval: int = 256
     decoders: int = 1  # Baton's
 
-    def engine_arguments(self, role: Role) -> dict[str, Any]:
-        return {**self.engine, "max_num_batched_tokens": self.batch_tokens[role]}
+    def engine_arguments(self, role: Role | Literal["combined"]) -> dict[str, Any]:
+        return {**self.engine, **self.roles[role]}
 
     def pool_bytes(self, role: Role) -> int:
         return self.prefill_pool if role == "prefill" else self.decode_pool
@@ -71,12 +82,22 @@ class Profile:
         return str(folder)
 
 
+def _step(tokens: int, graphs: str = "", **more: Any) -> dict[str, Any]:
+    if graphs:
+        more["compilation_config"] = {
+            "cudagraph_mode": graphs,
+            "prefill_cudagraph_capture_token_sizes": PREFILL_GRAPH_TOKENS,
+            "decode_cudagraph_capture_request_sizes": list(_BATCHES),
+        }
+    return {"max_num_batched_tokens": tokens, **more}
+
+
 CPU = Profile(
     name="cpu",
     experts=None,
     environment={"BATON_PLATFORM": "cpu", "OMP_NUM_THREADS": "1"},
     engine={"skip_tokenizer_init": True, "max_model_len": 1024, "max_num_seqs": 16},
-    batch_tokens={"prefill": 512, "decode": 64},
+    roles={"prefill": _step(512), "decode": _step(64), "combined": _step(512)},
     prefill_pool=512 * MIB,
     decode_pool=24 * MIB,
     store=256 * MIB,
@@ -119,9 +140,12 @@ GPU = Profile(
             "enable_jit_warmup": False,
             "enable_cutedsl_warmup": False,
         },
-        "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 16, 64]},
     },
-    batch_tokens={"prefill": 8192, "decode": 1024},
+    roles={
+        "prefill": _step(8192, "PIECEWISE", async_scheduling=False),
+        "decode": _step(1024, "FULL_DECODE_ONLY"),
+        "combined": _step(8192, "FULL_AND_PIECEWISE"),
+    },
     prefill_pool=10 * GIB,
     decode_pool=2 * GIB,
     store=8 * GIB,
@@ -131,7 +155,7 @@ GPU = Profile(
     latency_prompts=(1_000, 8_000, 32_000),
     latency_output=24,
     repeats=5,
-    batches=(1, 16, 64),
+    batches=_BATCHES,
     overload=(60, 8_000, 2_000),
     mixed=(2_000, 250, 2_000),
     failover=(16, 32_000),
@@ -156,6 +180,7 @@ HOLLOW = replace(
         "hf_overrides": {"max_position_embeddings": 1 << 20},
         "worker_extension_cls": "hollow.Extension",
     },
+    roles={"prefill": _step(8192, async_scheduling=False), "decode": _step(1024), "combined": _step(8192)},
     **{
         place: getattr(GPU, place) // GPU.block_bytes * CPU.block_bytes
         for place in ("prefill_pool", "decode_pool", "store")

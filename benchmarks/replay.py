@@ -17,13 +17,13 @@ from workloads import Request, Workloads
 
 async def traces(system: System, workloads: Workloads, result: Result) -> None:
     profile = workloads.profile
-    for path in profile.traces:
-        recorded = read_trace(path)[: profile.trace_requests]
+    for part in profile.traces:
+        recorded = read_trace(part.path)[: part.requests or profile.trace_requests]
         loads = {
             f"{rate:g} a second": partial(_replay, system, workloads, recorded, rate)
-            for rate in profile.rates
+            for rate in part.rates or profile.rates
         }
-        await climb(system, loads, result, prefix=f"{path.name.partition('.')[0]}: ")
+        await climb(system, loads, result, prefix=f"{part.path.name.partition('.')[0]}: ")
 
 
 def requests_like(recorded: Sequence[scenario.Request], workloads: Workloads) -> list[Request]:

@@ -20,7 +20,7 @@ from pydantic import ByteSize, TypeAdapter
 
 import machine
 import plots
-from profiles import PROFILES, Profile
+from profiles import PROFILES, Profile, Slice
 from report import Report
 from scenarios import SCENARIOS
 from stages import SYSTEMS, Plan, Run, Stage
@@ -59,6 +59,11 @@ def reals(text: str) -> tuple[float, ...]:
 def two_reals(text: str) -> tuple[float, ...]:
     first, second = reals(text)
     return first, second
+
+
+def trace_slice(text: str) -> Slice:
+    path, requests, rates = [*text.rsplit(":", 2), "", ""][:3]
+    return Slice(Path(path), positive(requests) if requests else None, reals(rates) if rates else ())
 
 
 def setting(text: str) -> tuple[str, Any]:
@@ -110,7 +115,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--latency-prompts", type=numbers, metavar="TOKENS,...")
     add("--clients", type=numbers, metavar="COUNT,...", help="for `shared`")
     add("--repeats", type=positive, help="of each timing in latency, prefill, steps and checkpoints")
-    add("--trace", type=Path, action="append", dest="traces", metavar="FILE", help="for `traces`; repeatable")
+    add(
+        "--trace",
+        type=trace_slice,
+        action="append",
+        dest="traces",
+        metavar="FILE[:REQUESTS[:RATE,...]]",
+        help="for `traces`; repeatable",
+    )
     add("--rates", type=reals, metavar="RATE,...", help="requests a second, for `traces`")
     add(
         "--limits",

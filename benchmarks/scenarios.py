@@ -16,6 +16,8 @@ Scenario = Callable[[System, Workloads, Result], Awaitable[None]]
 
 # What is left to compute after a checkpoint or a cached prefix.
 _SHORT_PROMPTS = (10, 40, 125, 250, 500)
+# A longer prompt only repeats the same steps.
+_LONGEST_WARM_UP = 128_000
 _PREFILL_PROMPTS = 8
 # How many tokens the streams of a batch have to go to their first checkpoint: the least and the most.
 _CHECKPOINTS = {"no checkpoint": (248, 248), "out of step": (16, 232), "all at once": (128, 128)}
@@ -27,7 +29,7 @@ async def warm_up(system: System, workloads: Workloads, result: Result) -> None:
     lengths = sorted({*_SHORT_PROMPTS, *profile.latency_prompts, profile.overload[1], profile.mixed[0]})
     traces: list[Trace] = []
     for length in lengths:
-        await send(system, [workloads.request(length, 4)], traces)
+        await send(system, [workloads.request(min(length, _LONGEST_WARM_UP), 4)], traces)
     packed = [workloads.request(length, 4) for length in (profile.overload[1], profile.mixed[0]) * 2]
     await send(system, [*packed, *workloads.batch_sweep()], traces)
     await system.warm_up_extras(workloads)

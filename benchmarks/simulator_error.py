@@ -30,7 +30,7 @@ from system import Rig
 from system_baton import Baton
 from workloads import Request, Workloads
 
-BATCH_TOKENS = CPU.batch_tokens["prefill"]
+BATCH_TOKENS = CPU.roles["prefill"]["max_num_batched_tokens"]
 # tiny-v4 has V4-Flash's groups, in narrower rows.
 LAYOUT = Layout(
     CPU.block_bytes,

@@ -14,7 +14,7 @@ class Combined(System):
     def __init__(self, rig: Rig) -> None:
         super().__init__("combined", rig)
         pool = {"kv_cache_memory_bytes": rig.profile.prefill_pool + rig.profile.decode_pool}
-        self._server = Server(self.name, rig, rig.profile.engine_arguments("prefill") | pool)
+        self._server = Server(self.name, rig, rig.profile.engine_arguments("combined") | pool)
 
     async def start(self) -> None:
         self._server.launch()

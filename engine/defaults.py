@@ -13,6 +13,8 @@ CPU_POOL_BYTES = 512 << 20
 CPU_SEQUENCES, GPU_SEQUENCES = 32, 256
 # A V4 prefill holds about 0.4 blocks for each token of a step, so the step must suit the pool.
 CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 512, 8192
+# Launching a step's kernels one by one can take longer than running them, up to about this size.
+PREFILL_GRAPH_TOKENS = [64, 128, *range(256, 2049, 256)]
 FIT_THE_POOL = -1
 ALL_TO_ALL: dict[Role, str] = {"prefill": "deepep_high_throughput", "decode": "deepep_low_latency"}
 
@@ -35,6 +37,8 @@ def engine_arguments(config: Config, role: Role, cpu: bool) -> dict[str, Any]:
         arguments.setdefault("max_num_batched_tokens", arguments["max_num_seqs"] * (1 + pool.draft_tokens))
     else:
         arguments.setdefault("max_num_batched_tokens", CPU_PREFILL_TOKENS if cpu else GPU_PREFILL_TOKENS)
+        # Overlapped, a first token would wait for the next step's launch, and twice the windows be held.
+        arguments.setdefault("async_scheduling", False)
     if pool.draft_tokens:  # A prefill worker fills the draft layer's cache, and samples just one token.
         skip = {"prefill_skip_draft_verification": role == "prefill"}
         arguments["speculative_config"] = arguments["speculative_config"] | skip
@@ -43,12 +47,18 @@ def engine_arguments(config: Config, role: Role, cpu: bool) -> dict[str, Any]:
     arguments.setdefault("enable_extensible_kv_cache", False)
     if pool.group_size > 1 and arguments["enable_expert_parallel"]:
         arguments.setdefault("all2all_backend", ALL_TO_ALL[role])
-    # The high-throughput kernels cannot be captured.
-    graphs = "NONE" if arguments.get("all2all_backend") == ALL_TO_ALL["prefill"] else "FULL_DECODE_ONLY"
-    arguments.setdefault("compilation_config", {"cudagraph_mode": graphs})
+    arguments.setdefault("compilation_config", _graphs(role, arguments))
     if pool.gpu_share < 1:
         arguments.setdefault("gpu_memory_utilization", 0.9 * pool.gpu_share)
     return arguments
+
+
+def _graphs(role: Role, arguments: dict[str, Any]) -> dict[str, Any]:
+    if arguments.get("all2all_backend") == ALL_TO_ALL["prefill"]:  # Its kernels cannot be captured.
+        return {"cudagraph_mode": "NONE"}
+    if role == "decode":
+        return {"cudagraph_mode": "FULL_DECODE_ONLY"}
+    return {"cudagraph_mode": "PIECEWISE", "prefill_cudagraph_capture_token_sizes": PREFILL_GRAPH_TOKENS}
 
 
 def unknown_arguments(role: Role, keys: Iterable[str]) -> Iterator[str]:
