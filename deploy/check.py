@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from baton.config import Config, Role
 from deploy.gpus import Gpu
 from deploy.sizing import BLOCK_TOKENS, GIB, Sizing
-from engine.defaults import FIT_THE_POOL, engine_arguments, unknown_arguments
+from engine.defaults import engine_arguments, unknown_arguments
 from engine.models import Settings, cut, read_settings
 
 TYPICAL_TOKENS = 8192
@@ -113,7 +113,7 @@ def _size(config: Config, sizing: Sizing, gpu: Gpu | None, verdict: Verdict) -> 
             verdict.problems[-1] += f"\n{_smallest(config, sizing, gpu)}"
         return
     blocks = sizing.free_blocks(cache_bytes)
-    longest = min((blocks - sizing.request_blocks(0)) * BLOCK_TOKENS, _stated_tokens(sizing) or _most(sizing))
+    longest = min((blocks - sizing.request_blocks(0)) * BLOCK_TOKENS, sizing.context_tokens)
     typical = min(TYPICAL_TOKENS, longest)
     streams = min(blocks // (sizing.request_blocks(typical) + 1) or 1, engine["max_num_seqs"])
     figures["longest request"] = f"{longest:,} tokens"
@@ -127,7 +127,7 @@ def _cache_bytes(sizing: Sizing, gpu: Gpu | None) -> int:
 
 
 def _shortfall(sizing: Sizing, gpu: Gpu | None) -> str | None:
-    cache_bytes, tokens = _cache_bytes(sizing, gpu), _stated_tokens(sizing) or BLOCK_TOKENS
+    cache_bytes, tokens = _cache_bytes(sizing, gpu), sizing.stated_tokens or BLOCK_TOKENS
     least_bytes, is_given = sizing.pool_bytes(tokens), sizing.engine["kv_cache_memory_bytes"]
     if is_given and cache_bytes < least_bytes:
         return (
@@ -167,15 +167,6 @@ def _smallest(config: Config, sizing: Sizing, gpu: Gpu) -> str:
                 )
         count *= 2
     return f"No layout of up to {MOST_GPUS} GPUs fits. Lower max_model_len or max_num_batched_tokens."
-
-
-def _stated_tokens(sizing: Sizing) -> int:
-    tokens = sizing.engine["max_model_len"]
-    return tokens if isinstance(tokens, int) and tokens != FIT_THE_POOL else 0
-
-
-def _most(sizing: Sizing) -> int:
-    return sizing.model["max_position_embeddings"]
 
 
 def _describe(sizing: Sizing) -> str:

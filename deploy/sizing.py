@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.config import Role
+from engine.defaults import FIT_THE_POOL
 from engine.models import Settings, compress_ratios
 from kvtransfer.layout import Group, Layout, blocks_for
 
@@ -18,6 +19,8 @@ _FIXED_BYTES = 2.5 * GIB
 _NCCL_BYTES = 1.5 * GIB
 # A step's activations, for each token and each of the model's hidden dimensions.
 _ACTIVATION_BYTES = 100
+# The attention's workspaces, for each token of the longest context.
+_CONTEXT_BYTES = 1500
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class Sizing:
         """All that is neither weights nor cache."""
         hidden, tokens = self.model["hidden_size"], self.engine["max_num_batched_tokens"]
         logits = 16 * self.model["vocab_size"] * self.engine["max_num_seqs"] * (1 + self.draft_tokens)
-        total = _FIXED_BYTES + _ACTIVATION_BYTES * hidden * tokens + logits
+        total = _FIXED_BYTES + _ACTIVATION_BYTES * hidden * (tokens + self._graph_tokens) + logits
+        total += _CONTEXT_BYTES * self.context_tokens
         if self._all_ranks > 1:
             total += _NCCL_BYTES
         if self.engine.get("all2all_backend") == "deepep_low_latency":
@@ -63,6 +67,16 @@ class Sizing:
         elif group := self.engine.get("data_parallel_size", 1) - 1:
             total += GIB + 4 * hidden * tokens * group
         return round(total)
+
+    @property
+    def stated_tokens(self) -> int:
+        """0 if `max_model_len` is left to vLLM."""
+        tokens = self.engine["max_model_len"]
+        return tokens if isinstance(tokens, int) and tokens != FIT_THE_POOL else 0
+
+    @property
+    def context_tokens(self) -> int:
+        return self.stated_tokens or self.model["max_position_embeddings"]
 
     @property
     def layout(self) -> Layout:
@@ -97,6 +111,13 @@ class Sizing:
         """vLLM's null block, and the windows of a prefill's tokens in flight."""
         tokens = self._steps * self.engine["max_num_batched_tokens"] if self.role == "prefill" else 0
         return 1 + self.layout.scratch_blocks(tokens)
+
+    @property
+    def _graph_tokens(self) -> int:
+        """Graphs of prefill steps keep their activations apart."""
+        graphs = self.engine.get("compilation_config") or {}
+        sizes = graphs.get("prefill_cudagraph_capture_token_sizes") or ()
+        return max((size for size in sizes if size <= self.engine["max_num_batched_tokens"]), default=0)
 
     @property
     def _steps(self) -> int:

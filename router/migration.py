@@ -14,8 +14,9 @@ from router.orders import Cancel, Order, Start
 from router.placement import Placement
 from router.stream import Stage, Stream
 
-# Streams that leave one draining decoder at a time. More would only lengthen each other's pauses.
-DRAIN_AT_ONCE = 8
+# Streams that leave one draining decoder at a time, and that enter one decoder.
+# More would lengthen each other's pauses.
+DRAIN_AT_ONCE, ARRIVALS_AT_ONCE = 8, 2
 RETRY_TICKS = 4
 
 
@@ -60,8 +61,12 @@ class Migrations:
             self._orders.append(Cancel(migration.decoder, migration.ticket))
             stream.due_tick = tick + RETRY_TICKS
 
+    def _busy_decoders(self) -> set[str]:
+        arriving = Counter(migration.decoder for migration in self.by_ticket.values())
+        return {decoder for decoder, count in arriving.items() if count >= ARRIVALS_AT_ONCE}
+
     def _relieve(self, worker: str, at_once: int, tick: int) -> bool:
-        """The shortest go first, as they fit most easily. False if one of them does not."""
+        """The shortest go first, as they fit most easily. False if one of them fits nowhere."""
         if (count := at_once - self._leaving[worker]) <= 0:
             return True
         movable = [
@@ -75,8 +80,9 @@ class Migrations:
             and stream not in self.by_stream
         ]
         for stream in sorted(movable, key=lambda stream: stream.tokens)[:count]:
-            if not (decoder := self._placement.decoder(stream, 0)):
-                return False
+            busy = self._busy_decoders()
+            if not (decoder := self._placement.decoder(stream, 0, busy)):
+                return bool(busy)
             migration = Migration(stream, worker, decoder, stream.next_ticket(), tick)
             self.by_ticket[migration.ticket] = self.by_stream[stream] = migration
             self._leaving[worker] += 1

@@ -14,6 +14,7 @@ from deploy.check import check
 from deploy.cli import app
 from deploy.simulator.costs import V4_FLASH
 from deploy.sizing import GIB, Sizing
+from engine.defaults import engine_arguments
 from engine.models import resolve_model
 
 ROOT = Path(__file__).parents[2]
@@ -63,13 +64,23 @@ def local(path, models):
     [("prefill", 8192, 8, 40_480), ("decode", 1024, 2, 31_312)],
 )
 def test_the_arithmetic_gives_what_a_gpu_has_shown(role, batch_tokens, pool_gib, used_mib):
-    engine = {"max_num_batched_tokens": batch_tokens, "max_num_seqs": 64}
+    engine = {"max_num_batched_tokens": batch_tokens, "max_num_seqs": 64, "max_model_len": 40_000}
     sizing = Sizing(FLASH | {"n_routed_experts": 32}, role, engine)
     used_gib = (sizing.weights_bytes + sizing.scratch_bytes) / GIB + pool_gib
     assert used_gib == pytest.approx(used_mib / 1024, rel=0.02)
     assert sizing.weights_bytes / GIB == pytest.approx(25.8, rel=0.01)
     assert sizing.layout.row_bytes == V4_FLASH.row_bytes
     assert sizing.layout.footprint(2) == V4_FLASH.footprint(2)
+
+
+@pytest.mark.parametrize(("context", "pools_gib", "used_gib"), [(131_072, 9.5, 45.4), (1_001_000, 17, 55.3)])
+def test_it_counts_the_prefill_graphs_and_a_long_contexts_workspace(context, pools_gib, used_gib):
+    config, total = Config(model="flash", **both(max_model_len=context, max_num_seqs=64)), 0
+    for role, tokens in {"prefill": 8192, "decode": 1024}.items():
+        engine = engine_arguments(config, role, cpu=False) | {"max_num_batched_tokens": tokens}
+        sizing = Sizing(FLASH | {"n_routed_experts": 8}, role, engine)
+        total += sizing.weights_bytes + sizing.scratch_bytes
+    assert total / GIB + pools_gib == pytest.approx(used_gib, abs=0.3)
 
 
 def test_pro_on_two_nodes_of_h100_is_refused_with_a_layout_that_fits(models):

@@ -98,6 +98,17 @@ def test_a_failed_migration_leaves_the_stream_where_it_is_and_is_tried_again(rig
     assert rig.wait(RETRY_TICKS - 1) == [] and rig.wait(1) == [Start("d2", "s.3", stream, "d1", "s.1")]
 
 
+def test_a_decoder_takes_in_two_streams_at_a_time():
+    rig = Rig("p", "d1")
+    for name in "abcdef":
+        rig.decoding(name)
+    rig.join("d2"), rig.join("d3")
+    moves = rig.report("d1", state=pb.WORKER_STATE_DRAINING)
+    assert sorted(order.worker for order in moves) == ["d2", "d2", "d3", "d3"]
+    (following,) = rig.tell("d1", moves[0].predecessor, pb.EVENT_KIND_LEFT)
+    assert (following.worker, following.predecessor) == (moves[0].worker, "e.1")
+
+
 def test_a_crowded_decoder_gives_up_one_stream_at_a_time(rig):
     rig.decoding("a"), rig.decoding("b")
     assert rig.report("d1", retracted=1) == []
