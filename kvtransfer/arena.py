@@ -19,6 +19,10 @@ def node_id() -> str:
     return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
 
 
+def is_local_store(place: Region) -> bool:
+    return place.node == node_id()
+
+
 def create_arena(size_bytes: int) -> tuple[Bytes, str]:
     """The memory, and the path by which other processes of this node map it."""
     available = psutil.virtual_memory().available

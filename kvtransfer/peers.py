@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from baton.rpc import internal_channel
 from baton.v1.transfer_pb2 import ReadRequest, Region, WatchRequest, WriteRequest
 from baton.v1.transfer_pb2_grpc import PlaceServiceStub, StoreServiceStub
-from kvtransfer.arena import node_id
+from kvtransfer.arena import is_local_store
 from kvtransfer.errors import MoveError
 from kvtransfer.rank import Rank
 from kvtransfer.remote import RemoteSource, StoreDestination
@@ -103,7 +103,7 @@ class Peers:
             peer.problem = str(error) or repr(error)
         logger.warning("Lost the place at %s: %s", address, peer.problem)
         del self._peers[address]
-        was_mapped = peer.answered.is_set() and peer.region and peer.region.node == node_id()
+        was_mapped = peer.answered.is_set() and peer.region and is_local_store(peer.region)
         peer.answered.set()
         if was_mapped:  # Mapping a store stalls the GPU, so keep one that is still there.
             with suppress(MoveError):

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from baton.v1.transfer_pb2 import CopyJob, Part, Region
 from kvtransfer.agent import Agent
-from kvtransfer.arena import map_arena, node_id
+from kvtransfer.arena import is_local_store, map_arena
 from kvtransfer.errors import DamagedError, MoveError
 from kvtransfer.layout import Layout
 from kvtransfer.memory import Bytes, PoolMemory
@@ -64,7 +64,7 @@ class LocalRank:
     def _attach(self, place: Region) -> None:
         if place.boot_id in self._mapped or place.boot_id in self._remote:
             return
-        if place.node == node_id():
+        if is_local_store(place):
             arena = map_arena(place)
             self._memory.pin(arena)
             self._mapped[place.boot_id] = arena
