@@ -181,7 +181,7 @@ async def test_good_bytes_are_not_committed_unless_the_pin_held(source, destinat
 async def test_through_the_store(source, destination, store, monkeypatch, node):
     async with source.saved(store.address):
         if node == "another":  # So it cannot map the store, and reads through its NIXL agent.
-            monkeypatch.setattr(rank, "node_id", lambda: "another")
+            monkeypatch.setattr(rank, "is_local_store", lambda _: False)
         await destination.read(store.address)
     assert destination.contents() == source.contents()
     assert bool(destination.rank._remote) == (node == "another")
