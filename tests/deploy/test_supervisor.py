@@ -196,6 +196,7 @@ class TestPrivateCluster:
 
     @pytest.mark.slow
     def test_another_files_cluster_runs_beside_it_and_ends_with_no_router_to_ask(self, cluster, tmp_path):
+        decoders = cluster.states("decode")
         with running(tmp_path, settings(tmp_path), command=light.COMMAND) as other:
             processes = other.processes()
             router = pids(other)["router-0"]
@@ -203,7 +204,7 @@ class TestPrivateCluster:
             os.kill(router, signal.SIGKILL)
             assert baton(other, "down").returncode == 0
             wait_for(lambda: all(map(has_ended, processes)), 2)
-        wait_for_ready(cluster, "decode-5", "decode-8")
+        wait_for_ready(cluster, *decoders)
 
     def test_down_drains_and_stops_everything_without_a_supervisor_or_redis(self, cluster, redis):
         processes, members = cluster.processes(), pids(cluster)
