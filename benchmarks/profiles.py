@@ -180,7 +180,10 @@ HOLLOW = replace(
         "hf_overrides": {"max_position_embeddings": 1 << 20},
         "worker_extension_cls": "hollow.Extension",
     },
-    roles={"prefill": _step(8192, async_scheduling=False), "decode": _step(1024), "combined": _step(8192)},
+    roles={
+        role: {key: value for key, value in own.items() if key != "compilation_config"}
+        for role, own in GPU.roles.items()
+    },
     **{
         place: getattr(GPU, place) // GPU.block_bytes * CPU.block_bytes
         for place in ("prefill_pool", "decode_pool", "store")
